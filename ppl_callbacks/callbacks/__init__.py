@@ -1,0 +1,1 @@
+"""The callbacks, and the session that they share."""

@@ -1,0 +1,1 @@
+"""From the loss calls of an unchanged step to scores. Torch only."""

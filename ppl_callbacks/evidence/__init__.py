@@ -1,0 +1,1 @@
+"""What the scores show: sums, the split of the loss, layouts and dependencies. Torch only."""

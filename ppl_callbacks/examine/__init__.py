@@ -1,0 +1,1 @@
+"""Step zero: from a surveyed step to the evidence that the rules read. Torch only."""

@@ -1,0 +1,1 @@
+"""Small functions from evidence to findings. Torch only."""

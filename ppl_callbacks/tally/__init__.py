@@ -1,0 +1,1 @@
+"""Sums that wait on the device until a logging point. Torch only."""

@@ -1,0 +1,31 @@
+"""Small facts about tensors that differ by device or by sharding."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """On the tensor's own device, except on MPS, which has no float64."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, told without importing that slow module."""
+    return hasattr(tensor, "full_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The whole of a DTensor as a plain tensor: free if replicated, a collective if sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def mix(values: Tensor) -> Tensor:
+    """Hash int64 values, the same way on every device. Products wrap around on purpose."""
+    values = (values + 1) * 0x2545F4914F6CDD1D
+    return (values ^ (values >> 29)) * 0x5851F42D4C957F2D

@@ -1,0 +1,1 @@
+"""Text, tokenizers and the baselines that need no network."""
