@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torchmetrics
 from torch import Tensor
+from torchmetrics import Metric, text
 
 from ppl_callbacks.nll import check_aligned, out_of_range, stray_id, token_nll
 from ppl_callbacks.ranks import all_gather
@@ -15,7 +15,7 @@ from ppl_callbacks.tensors import as_float64
 from ppl_callbacks.totals import IGNORE_INDEX, Totals
 
 
-class Perplexity(torchmetrics.text.Perplexity):
+class Perplexity(text.Perplexity):
     """exp(summed NLL / tokens) over all updates and ranks, exact in any dtype.
 
     `update` takes aligned `(..., V)` logits and `(...)` targets, and shifts nothing. With no
@@ -34,7 +34,7 @@ class Perplexity(torchmetrics.text.Perplexity):
             raise ValueError(f"Expected an integer as ignore_index, but got {ignore_index!r}.")
         # A cached result would let one rank skip the collective and hang the others.
         defaults = {"compute_with_cache": False, "dist_sync_fn": all_gather}
-        torchmetrics.Metric.__init__(self, **(defaults | kwargs))  # without the float32 states
+        Metric.__init__(self, **(defaults | kwargs))  # without the float32 states
         self.ignore_index: int = IGNORE_INDEX if ignore_index is None else ignore_index
         # One state is one collective: nats, tokens, then a stray id and the V that it missed.
         # MetricCollection merges metrics with equal states, so the name sets ours apart.
@@ -56,15 +56,15 @@ class Perplexity(torchmetrics.text.Perplexity):
             batch = torch.cat([as_float64(nats).sum()[None], as_float64(counts)])
             state = _pool(torch.stack([state.to(batch.device), batch]))
         # Never in place: `reset` under inference mode makes a state that forbids it.
-        vars(self).update({self._state: state, "_batch": batch})
+        self.__dict__.update({self._state: state, "_batch": batch})
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Update, and return this batch's perplexity without a host sync."""
         if self.dist_sync_on_step:
             return super().forward(logits, targets)
         self.update(logits, targets)
-        nats, tokens, _, _ = vars(self)["_batch"].unbind()
-        value = vars(self)["_forward_cache"] = (nats / tokens).exp()
+        nats, tokens, _, _ = self.__dict__["_batch"].unbind()
+        value = self.__dict__["_forward_cache"] = (nats / tokens).exp()
         return value
 
     def compute(self) -> Tensor:

@@ -34,6 +34,10 @@ def runs_while_tracing(function: F) -> F:
     return function
 
 
+def top_function_mode() -> Any:
+    return getattr(torch.overrides, "_get_current_function_mode", object)()
+
+
 def running_modules() -> Iterator[ModuleCall]:
     """The module calls that the user's step is inside just now, innermost first."""
     frame: Any = sys._getframe(1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
-from ppl_callbacks.callbacks.listener import Listener
+from ppl_callbacks.callbacks.hooks import SessionCallback
 from ppl_callbacks.capture.scores import Scores
 from ppl_callbacks.findings import Finding, known_codes
 from ppl_callbacks.reporting.console import say, show_finding
@@ -24,7 +24,7 @@ JUDGED_EVERY = 25  # steps, for the rules that read many of them
 
 @dataclass
 class History:
-    """The same on every rank, so that all reach the same findings. Plain values, for checkpoints."""
+    """The same on every rank, so all reach the same findings. Plain values, for checkpoints."""
 
     steps: int = 0
     judged_at: int = 0
@@ -39,7 +39,7 @@ class History:
         return Totals(sum(nats for nats, _ in rows), int(sum(tokens for _, tokens in rows)))
 
 
-class PerplexityAlarms(Listener):
+class PerplexityAlarms(SessionCallback):
     """Watches for `collapse`, `spike`, `non-finite`, `stalled`, `overfit` and `val-in-train`.
 
     Each goes to the terminal, to `.findings` and to a W&B alert, once per episode. It also logs

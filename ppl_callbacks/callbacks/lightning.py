@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pytorch_lightning as pl
 import torch
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 else:
     Callback = type("Callback", tuple(tree.Callback for tree in TREES), {"__module__": __name__})
 
-Trainer, LightningModule = pl.Trainer, pl.LightningModule
+# Either tree's. Lightning also sets much of a Trainer from outside, where mypy cannot see it.
+Trainer: TypeAlias = Any
+LightningModule: TypeAlias = Any
 
 
 def wandb_logger(trainer: Trainer) -> Any:
@@ -40,8 +42,9 @@ def data_parallel_ranks(trainer: Trainer) -> Ranks:
 
 
 def shards_the_model(trainer: Trainer) -> bool:
-    by_strategy = isinstance(trainer.strategy, _strategies("FSDPStrategy", "DeepSpeedStrategy"))
-    return by_strategy or any(map(is_sharded, trainer.lightning_module.parameters()))
+    sharding = _strategies("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+    modules = trainer.lightning_module.modules()  # FSDP2 can be applied under any strategy
+    return isinstance(trainer.strategy, sharding) or any(hasattr(m, "unshard") for m in modules)
 
 
 def plain_loss(trainer: Trainer, loss: torch.Tensor) -> float | None:

@@ -6,8 +6,7 @@ import math
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
-
-from ppl_callbacks.callbacks.listener import Listener
+from ppl_callbacks.callbacks.hooks import SessionCallback
 from ppl_callbacks.callbacks.views import Baselines, TokenView
 from ppl_callbacks.capture.scores import Scores
 from ppl_callbacks.tally.evaluation import Pass
@@ -31,7 +30,7 @@ class Progress:
     fingerprint: str = ""
 
 
-class PerplexityMonitor(Listener):
+class PerplexityMonitor(SessionCallback):
     """Logs `nll`, `ppl`, `bits_per_token`, `vocab_share` and `tokens` for training, validation
     and test, from the module's own loss call. docs/figures.md lists every key.
 
@@ -88,7 +87,7 @@ class PerplexityMonitor(Listener):
             self._describe(steps.vocab_size)
             if (first := min(steps.totals)) > 0 and self.session.trainer.ckpt_path:
                 self.session.notices.once(
-                    f"the checkpoint has no count of tokens, so tokens_seen counts from step {first}."
+                    f"the checkpoint has no token count, so tokens_seen starts at step {first}."
                 )
         progress.vocab_size = steps.vocab_size or progress.vocab_size
         progress.tokens_seen += new.tokens

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from ppl_callbacks import upstream
 from ppl_callbacks.callbacks import lightning
+from ppl_callbacks.callbacks.listener import Listener
 from ppl_callbacks.capture.scores import Scores
 from ppl_callbacks.capture.select import ADD_THE_LINE
 from ppl_callbacks.capture.steps import Capture, Step
@@ -24,9 +25,6 @@ from ppl_callbacks.tally.evaluation import EvaluationTally
 from ppl_callbacks.tally.repeats import Repeats
 from ppl_callbacks.tally.training import TrainingTally
 from ppl_callbacks.text.sizes import TokenSizes
-
-if TYPE_CHECKING:
-    from ppl_callbacks.callbacks.listener import Listener
 
 MAX_UNPOOLED_STEPS = 10_000  # bounds memory where logging points are far apart, or off
 
@@ -108,7 +106,7 @@ class Session:
             return self.capture.close()
         trainer, step = self.trainer, self.step
         self._training.add(step, self._scores("train", self.capture.step(batch), batch, None))
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        every = trainer.log_every_n_steps
         # Not Lightning's `should_update_logs`, which can differ between ranks.
         if every and (step + 1) % every == 0 and not upstream.is_accumulating(trainer):
             self._log_training()
@@ -191,14 +189,12 @@ class Session:
 
     # Both
 
-    def save(self, states: dict[str, Any]) -> None:
+    def before_saving(self) -> None:
         """Steps since the last logging point belong in a checkpoint too."""
         if self._tallying:
             self._pool([])
         for listener in self.listeners:
             listener.before_saving()
-            if state := listener.state_dict():
-                states[listener.state_key] = state
 
     def _survey(self, stage: str) -> Survey | None:
         for listener in self.listeners:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ppl_callbacks.callbacks import lightning
-from ppl_callbacks.callbacks.listener import Listener
+from ppl_callbacks.callbacks.hooks import SessionCallback
 from ppl_callbacks.capture.select import ADD_THE_LINE, NOT_LANGUAGE, NOT_LOG_PROBS
 from ppl_callbacks.capture.steps import Step
 from ppl_callbacks.capture.survey import Survey
@@ -23,7 +23,7 @@ from ppl_callbacks.text.hub import load_tokenizer
 VERDICT = ("loss-too-low", "loss-too-high")
 
 
-class StepZeroCheck(Listener):
+class StepZeroCheck(SessionCallback):
     """Judges the first training batch, over all ranks, before the optimizer steps.
 
     It prints one report, keeps it as `.report`, and raises `StepZeroError` for a proved fault.

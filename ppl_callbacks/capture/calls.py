@@ -16,6 +16,10 @@ from ppl_callbacks.tensors import as_float64, is_sharded, local
 from ppl_callbacks.totals import IGNORE_INDEX
 
 LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # new in torch 2.13
+PARAMETERS = (
+    "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction",
+    "label_smoothing",
+)  # fmt: skip
 FULL_PRECISION = (torch.float32, torch.float64)
 REBUILT_LOGITS = 1 << 22  # at a time, for a loss that never shows its own
 
@@ -66,23 +70,25 @@ class Loss:
 
     @classmethod
     def of(cls, func: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loss | None:
-        """None for a call that does not score token ids. torch passes all options by keyword."""
-        given, targets = args[0], args[-1]
-        head = (args[1], kwargs.get("linear_bias")) if func is LINEAR_CROSS_ENTROPY else None
+        """None for a call that does not score token ids."""
+        fused = func is LINEAR_CROSS_ENTROPY
+        names = ("input", "linear_weight", "target") if fused else PARAMETERS
+        named = {**dict(zip(names, args, strict=False)), **kwargs}
+        given, targets = named["input"], named["target"]
+        head = (named["linear_weight"], named.get("linear_bias")) if fused else None
         if targets.is_floating_point() or (head is not None and head[0].ndim != 2):
             return None
-        reduction = kwargs["reduction"]
-        if kwargs.get("reduce") is not None or kwargs.get("size_average") is not None:
-            summed = "sum" if kwargs["size_average"] is False else "mean"
-            reduction = "none" if kwargs["reduce"] is False else summed
-        ignore_index = kwargs["ignore_index"]
+        reduction, ignore_index = named.get("reduction", "mean"), named.get("ignore_index")
+        if named.get("reduce") is not None or named.get("size_average") is not None:
+            summed = "sum" if named.get("size_average") is False else "mean"
+            reduction = "none" if named.get("reduce") is False else summed
         return cls(
             given,
             given.movedim(1, -1) if given.ndim > 2 else given,
             targets,
             IGNORE_INDEX if ignore_index is None else ignore_index,
             reduction,
-            kwargs["weight"] is not None or kwargs.get("label_smoothing", 0.0) != 0.0,
+            named.get("weight") is not None or named.get("label_smoothing", 0.0) != 0.0,
             func is F.nll_loss,
             head,
         )

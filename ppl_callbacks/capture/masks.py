@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ppl_callbacks.capture.calls import Call
+from ppl_callbacks.upstream import runs_while_tracing
 
 ATTRIBUTE = "_ppl_shadow"  # on the tensor, since Dynamo would guard on any table of ours
 
@@ -63,8 +64,7 @@ def follow(
     shadows = [shadow for shadow in map(shadow_of, operands) if shadow is not None]
     if not shadows:
         return [], None
-    name = func.__name__
-    name = (func.__self__.__name__ if name == "__get__" else name).strip("_")  # type: ignore[attr-defined]
+    name = _name(func)
     result = args[0] if name == "setitem" else result
     results = list(result) if isinstance(result, list | tuple) else [result]
     if name in NOT_VALUES or not results or not isinstance(results[0], Tensor):
@@ -88,6 +88,12 @@ def follow(
     if results[0].shape != shadow.index.shape or results[0].ndim == 0:
         return [], Use(shadow, True, results[0].requires_grad)
     return [(results[0], shadow)], None if index is None else Use(shadow, False, False)
+
+
+@runs_while_tracing
+def _name(func: Any) -> str:
+    """One name for an op's method, function, operator and in-place forms."""
+    return (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
 
 
 def _masked(name: str, operands: list[Any], index: Tensor) -> Tensor | None:
@@ -130,7 +136,7 @@ def _renumbered(parts: list[Tensor]) -> tuple[tuple[Call, ...], list[Tensor]]:
 
 
 def kept_tokens(uses: list[Use]) -> dict[int, Tensor]:
-    """For each call, by `id`, the tokens in any of the sums, or else those left by the last mask."""
+    """For each call, by `id`, the tokens in any sum, or else those left by the last mask."""
     kept: dict[int, Tensor] = {}
     for use in [u for u in uses if u.summed] or uses:
         sizes = [call.targets.numel() for call in use.shadow.calls]

@@ -93,7 +93,7 @@ class RowPlan:
 def scores_of(
     calls: list[Call], plan: RowPlan | None, batch: Any, per_token: bool, with_previous: bool
 ) -> Scores:
-    ids = plan and plan.ids(batch, sum(call.targets.numel() for call in calls))
+    ids = plan.ids(batch, sum(call.targets.numel() for call in calls)) if plan else None
     rows, order = (1, "rows") if plan is None or ids is None else (ids.shape[0], plan.order)
     if order == "chunks" and any(call.targets.numel() % rows for call in calls):
         ids, rows, order = None, 1, "rows"

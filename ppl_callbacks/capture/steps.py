@@ -27,8 +27,9 @@ COMPILED_KINDS: set[frozenset[type]] = set()
 
 @dataclass
 class Plan:
-    """What is known of one kind of step. Watching starts when one of the `anchors` is called."""
+    """What is known of one kind of step. No loss comes between `entry` and the `anchors`."""
 
+    entry: nn.Module | None = None
     anchors: frozenset[nn.Module] = frozenset()
     surveys: int = 0
     stale: bool = True
@@ -50,8 +51,8 @@ class Step:
 
 class Capture:
     """A mode that is on for a whole eager step slows a small model by a quarter. So the first
-    step of each kind is surveyed, and later ones are watched from their last layers on. Compiled
-    code pays nothing for the mode but must always meet it, so there it stays on.
+    step of each kind is surveyed, and later ones go unwatched from their first layer to their
+    last. Compiled code pays nothing for the mode but must always meet it, so there it stays on.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -61,7 +62,7 @@ class Capture:
         self._plan = Plan()
         self._handles: list[Any] = []
         self._spies = ExitStack()
-        self._on = self.compiled = self.is_open = False
+        self._on = self._entered = self.compiled = self.is_open = False
         self._traces = 0
 
     def open(self, kind: Hashable, per_token: bool, survey: Survey | None = None) -> None:
@@ -90,12 +91,12 @@ class Capture:
     def resume(self) -> None:
         if not self.is_open or self._on or self._handles:
             return
-        if self._watcher.survey is not None or self.compiled or not self._plan.anchors:
-            self._switch_on()
-        else:
-            self._handles = [
-                m.register_forward_pre_hook(self._switch_on) for m in self._plan.anchors
-            ]
+        plan = self._plan
+        if plan.entry is not None and self._watcher.survey is None and not self.compiled:
+            self._handles = [plan.entry.register_forward_pre_hook(self._skip_the_body)]
+            self._handles += [m.register_forward_pre_hook(self._switch_on) for m in plan.anchors]
+        self._entered = False
+        self._switch_on()
 
     def pause(self) -> None:
         """Stop watching, before a backward pass that may run the loss again."""
@@ -113,6 +114,7 @@ class Capture:
                 COMPILED_KINDS.add(self._kind())
             if (survey := self._watcher.survey) is not None:
                 self._spies.close()
+                self._plan.entry = survey.first_leaf
                 self._plan.anchors |= set(survey.last_leaves)
                 self._plan.surveys += 1
             self._watcher.reset()
@@ -160,6 +162,12 @@ class Capture:
         if not self._on:
             self._on = True
             self._watcher.__enter__()
+
+    @upstream.never_compiled_alone
+    def _skip_the_body(self, *_: Any) -> None:
+        if not self._entered and upstream.top_function_mode() is self._watcher:
+            self._on, self._entered = False, True
+            self._watcher.__exit__(None, None, None)
 
     def _kind(self) -> frozenset[type]:
         return frozenset(map(type, self.module.modules()))

@@ -72,9 +72,11 @@ def lookup_of(func: Callable, args: tuple[Any, ...]) -> Lookup | None:
     """For one of `LOOKUPS`: its ids, unless it is some other use of indexing."""
     if func is F.one_hot:
         return Lookup(args[0], args[1] if len(args) > 1 else 0) if args else None
+    if len(args) < 2:
+        return None
     if func is F.embedding:
         return Lookup(args[0], args[1].shape[0])
-    if len(args) < 2 or not isinstance(args[0], nn.Parameter) or args[0].ndim != 2:
+    if not isinstance(args[0], nn.Parameter) or args[0].ndim != 2:
         return None
     by_rows = len(args) == 2 or (isinstance(args[1], int) and args[1] == 0)
     ids = args[-1]
@@ -102,6 +104,7 @@ class Survey:
     detach_lookups: bool = False
 
     lookups: list[Lookup] = field(default_factory=list)
+    first_leaf: nn.Module | None = None
     last_leaves: list[nn.Module] = field(default_factory=list)  # to run before the first loss
     nodes: dict[int, Any] = field(default_factory=dict)  # the `grad_fn` of each event, by `id`
     details: dict[int, Detail] = field(default_factory=dict)
@@ -122,6 +125,7 @@ class Survey:
         if not self._scoring:
             running = next(upstream.running_modules(), (None,))[0]
             if running in self._leaves and running not in self.last_leaves[-1:]:
+                self.first_leaf = running if self.first_leaf is None else self.first_leaf
                 self.last_leaves = [*self.last_leaves[-1:], running]
             self.communicates |= "torch.distributed" in (getattr(func, "__module__", "") or "")
         if self.deep and self.reusable:

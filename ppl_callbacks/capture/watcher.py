@@ -31,6 +31,9 @@ class Link:
     before: Link | None
 
 
+START = Link("start", None)  # not None, which Dynamo would guard on
+
+
 class Tracing:
     """How often Dynamo has traced through a watcher in this process."""
 
@@ -54,7 +57,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.per_token = False
         self.survey: Survey | None = None
-        self._last: Link | None = None
+        self._last = START
         self._following = False
         self._shadowed: list[Tensor] = []
         self._softmaxed: tuple[Tensor, Tensor] | None = None
@@ -94,7 +97,7 @@ class Watcher(TorchFunctionMode):
 
     def events(self) -> list[Event]:
         found, link = [], self._last
-        while link is not None:
+        while link.before is not None:
             found.append(link.event)
             link = link.before
         return found[::-1]
@@ -102,7 +105,7 @@ class Watcher(TorchFunctionMode):
     def reset(self) -> None:
         for tensor in self._shadowed:
             vars(tensor).pop(masks.ATTRIBUTE, None)
-        self._last, self._following, self._shadowed, self._softmaxed = None, False, [], None
+        self._last, self._following, self._shadowed, self._softmaxed = START, False, [], None
         self.survey = None
 
     def _score(self, func: Callable, args: tuple[Any, ...], kwargs: Any, loss: Loss) -> Tensor:

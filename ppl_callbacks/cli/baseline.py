@@ -36,10 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> str:
     paths = [args.train, args.text]
-    splitter = {"words": _words, "chars": _chars}.get(args.tokenizer)
     texts = [list(read_pieces(path, MAX_BYTES)) for path in paths]
-    if splitter:
-        vocab_size, (train, held_out), notes = splitter(*map("".join, texts))
+    if args.tokenizer in ("words", "chars"):
+        split = _words if args.tokenizer == "words" else _chars
+        vocab_size, (train, held_out), notes = split("".join(texts[0]), "".join(texts[1]))
     else:
         vocab_size, (train, held_out), notes = _tokens(texts, load_tokenizer(args.tokenizer))
     for path, (ids, _) in zip(paths, (train, held_out), strict=True):
@@ -66,10 +66,10 @@ def run(args: argparse.Namespace) -> str:
         return to_json(about | settings | {"models": results, "notes": notes})
 
     rows = [["model", "train ppl", "held-out ppl", "held-out bits/char"]]
-    for kind, result in results.items():
+    for name, result in results.items():
         bits = result["held_out"].get("bits_per_char")
         perplexities = [f"{scores['ppl']:,.2f}" for scores in result.values()]
-        rows.append([kind, *perplexities, "-" if bits is None else f"{bits:.3f}"])
+        rows.append([name, *perplexities, "-" if bits is None else f"{bits:.3f}"])
     heading = (
         f"train     {args.train}: {len(train[0]):,} tokens\n"
         f"held-out  {args.text}: {scored['tokens']:,} scored, {scored['unk_rate']:.2%} unknown\n"
@@ -88,7 +88,8 @@ def _words(train: str, held_out: str) -> tuple[int, list[Text], list[str]]:
     return len(index), [_sized(*pair, unknown) for pair in zip(ids, scored, strict=True)], []
 
 
-def _chars(*texts: str) -> tuple[int, list[Text], list[str]]:
+def _chars(train: str, held_out: str) -> tuple[int, list[Text], list[str]]:
+    texts = (train, held_out)
     points = [torch.frombuffer(bytearray(t.encode("utf-32-le")), dtype=torch.int32) for t in texts]
     known = points[0].bincount(minlength=int(points[1].max()) + 1) > 0
     unknown = int(known.sum())

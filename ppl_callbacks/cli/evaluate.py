@@ -95,7 +95,7 @@ def _evaluate(name: str, args: argparse.Namespace) -> Result:
         result["nll_stderr"] = sequences.nll_stderr
     leak = collapse(sequences.totals, entropy(ids.bincount()), "this text", seen=None)
     notes = [sizes.caveat(), unknown_caveat(result["unk_rate"])]
-    notes.append(leak and f"{leak.code}\n{leak.message}")
+    notes.append(f"{leak.code}\n{leak.message}" if leak else None)
     return result | {"notes": list(filter(None, notes))}, score
 
 

@@ -41,7 +41,7 @@ def scored_padding(targets: Tensor, pad_ids: set[int]) -> IdCount | None:
 
 
 def real_cells(ids: Tensor, masks: list[Tensor]) -> Tensor | None:
-    """Which cells are text, by a 0/1 tensor whose other cells all hold one id, at the rows' ends."""
+    """Which cells are text, by a 0/1 tensor whose other cells hold one id, at the rows' ends."""
     for mask in masks:
         for real in (mask != 0, mask == 0):
             at_ends = (

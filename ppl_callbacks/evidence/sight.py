@@ -49,6 +49,9 @@ def sight(dependence: Tensor, row: int, holder: int, target: int) -> Sight:
     before = dependence[row, max(0, holder - 9) : max(0, holder - 1)]
     if len(before):
         seen[row, holder:] &= dependence[row, holder:] > 0.02 * before.median()
+    if len(dependence) > 1:  # and beside other rows: batch norm reaches every cell a little
+        others = torch.cat([dependence[:row], dependence[row + 1 :]]).max()
+        seen[row, holder:] &= dependence[row, holder:] > others
     positions = seen[row].nonzero().flatten()
     strongest = divmod(int(dependence.flatten().argmax()), dependence.shape[1])
     return Sight(

@@ -48,7 +48,7 @@ def _add_totals(found: FirstBatch, subject: Subject) -> None:
     nats = [float(total([call])[0]) for call in calls]
     found.totals = Totals(sum(nats), int(subject.scored.sum()))
     found.vocab_size = calls[0].classes
-    own = [detail and detail.own_loss for detail in subject.details]
+    own = [detail.own_loss if detail else None for detail in subject.details]
     found.own_nats = sum(n if o is None else o for n, o in zip(nats, own, strict=True))
     found.broken = sum(detail.profile.broken for detail in subject.details if detail)
     found.probabilities = all(detail and detail.profile.probabilities for detail in subject.details)

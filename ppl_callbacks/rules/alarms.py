@@ -24,8 +24,8 @@ def collapse(totals: Totals, entropy: float, text: str, seen: float | None) -> F
     unseen = "unless it trained on this text" if seen is None else f"{1 - seen:.0%} of it is new"
     return finding(
         "collapse", "warning",
-        f"perplexity is {totals.ppl:.3f} on {text}, over {totals.tokens:,} tokens whose frequencies "
-        f"alone give {math.exp(entropy):,.1f}.",
+        f"perplexity is {totals.ppl:.3f} on {text}, over {totals.tokens:,} tokens whose "
+        f"frequencies alone give {math.exp(entropy):,.1f}.",
         f"no model predicts real text this well ({unseen}). The targets are probably leaking "
         "into the inputs.",
         "check the causal mask and the label shift, and generate a sample to see what it learned.",
@@ -56,7 +56,7 @@ def spike(step: int, peak: float, level: float, spread: float, outcome: str) -> 
 
 
 def flat(losses: Sequence[float]) -> bool:
-    """Whether the later half of these per-step losses is no lower than the earlier, beyond noise."""
+    """Whether the later half of these losses is no lower than the earlier, beyond noise."""
     half = len(losses) // 2
     later = fmean(losses[half:])
     variance = fmean([(x - later) ** 2 for x in losses[half:]])
@@ -85,15 +85,13 @@ def overfit(passes: Sequence[Sequence[float]]) -> Finding | None:
     (best_step, best, stderr, train_then), *later = passes
     step, now, _, train_now = later[-1]
     noise = max(2 * stderr, 0.02 * best, 0.02)
-    if not (
-        all(nll > best + noise for _, nll, _, _ in later) and train_now < train_then - noise / 2
-    ):
+    if min(nll for _, nll, _, _ in later) <= best + noise or train_now >= train_then - noise / 2:
         return None
     return finding(
         "overfit", "warning",
-        f"validation was best at step {best_step:,.0f}, with {best:.3f} nats. At step {step:,.0f} it is "
-        f"{now:.3f} (noise: {noise:.3f}), while training went from {train_then:.3f} to "
-        f"{train_now:.3f}.",
+        f"validation was best at step {best_step:,.0f}, with {best:.3f} nats. At step "
+        f"{step:,.0f} it is {now:.3f} (noise: {noise:.3f}), while training went from "
+        f"{train_then:.3f} to {train_now:.3f}.",
         "the model is memorising its training text.",
         f"keep the checkpoint of step {best_step:,.0f}. Stop earlier, regularise, or add data.",
     )  # fmt: skip

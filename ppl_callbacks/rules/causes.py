@@ -31,7 +31,7 @@ def ids_out_of_range(batch: FirstBatch) -> Finding | None:
 
 def non_finite(batch: FirstBatch) -> Finding | None:
     scored = batch.totals is None or batch.totals.tokens > 0  # a mean over none is NaN
-    losses = [batch.loss, batch.totals and batch.totals.nll] if scored else []
+    losses = [batch.loss, batch.totals.nll if batch.totals else None] if scored else []
     loss = next((x for x in losses if x is not None and not math.isfinite(x)), None)
     if batch.broken:
         seen = f"{batch.broken:,} predictions hold NaN or infinity."
@@ -211,7 +211,7 @@ def eos_never_scored(batch: FirstBatch) -> Finding | None:
         return None
     return finding(
         "eos-never-scored", "warning",
-        f"end of text (id {eos.id}) follows scored text {eos.count:,} times, and is never a target.",
+        f"end of text (id {eos.id}) follows scored text {eos.count:,} times but is never scored.",
         "the model will not learn to stop. This happens when padding has the same id and is "
         "masked by that id.",
         "mask the labels by the attention mask, or give padding an id of its own.",

@@ -56,7 +56,8 @@ class Start:
     @property
     def seen(self) -> str:
         side = "above" if self.excess > 0 else "below"
-        return f"the loss is {self.nll:.2f}, {abs(self.excess):.2f} nats {side} ln V = {self.ln_vocab:.2f}"
+        distance = f"{abs(self.excess):.2f} nats {side}"
+        return f"the loss is {self.nll:.2f}, {distance} ln V = {self.ln_vocab:.2f}"
 
     def figures(self) -> dict[str, float]:
         named = {"loss": self.nll, "ln_vocab": self.ln_vocab, "ppl": Totals(self.nll, 1).ppl}
@@ -134,9 +135,7 @@ def logits_too_wide(start: Start) -> Finding | None:
     split = start.split
     if split is None or start.origin in ("pretrained", "resumed"):
         return None
-    if min(split.spread, split.spread + split.prior) < 4 or (
-        start.origin == "unknown" and split.prior < -split.spread / 4
-    ):
+    if split.spread < 4 or start.excess < 3:  # a frequency bias is wide too, but pays for itself
         return None
     return finding(
         "logits-too-wide", "warning",

@@ -131,7 +131,7 @@ class EvaluationTally:
             self._listen(scores)
 
     def _row_sums(self, scores: Scores) -> Tensor:
-        sizes = self._sizes and self._sizes.measure(scores.targets, scores.previous)
+        sizes = self._sizes.measure(scores.targets, scores.previous) if self._sizes else None
         nats = scores.spread_nats() if scores.per_token else scores.nats
         return sequences.row_sums(nats, scores.targets, sizes, scores.in_rows)
 

@@ -1,0 +1,278 @@
+"""Runs on several real processes. Each rank starts this file, as a cluster would."""
+
+import math
+import os
+import sys
+import warnings
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from kit import (
+    Attention, Module, Net, V, alarms, all_three, assert_same_weights, collate, cross_entropy,
+    documents, loader, on_labels, pairs, reference, trainer, words,
+)  # fmt: skip
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+from torch.utils.data import DataLoader, IterableDataset
+
+from ppl_callbacks import Perplexity, PerplexityAlarms, PerplexityMonitor, StepZeroCheck, StepZeroError
+from ppl_callbacks.evidence.sequences import SequenceTotals, add_up, row_sums
+
+WORLD, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+TRAINING, VALIDATION = documents(24), documents(23, start=1000)
+
+
+def cluster(*callbacks, strategy=None, **options):
+    nodes = WORLD // int(os.environ["LOCAL_WORLD_SIZE"])
+    strategy = strategy or DDPStrategy()
+    options |= {"accelerator": DEVICE, "devices": WORLD // nodes, "num_nodes": nodes}
+    return trainer(*callbacks, strategy=strategy, **options)
+
+
+def batches(rows, size=4, collate_fn=collate):
+    return DataLoader(rows, size, collate_fn=collate_fn)
+
+
+def fresh(kind=Module, step=on_labels, **options):
+    torch.manual_seed(0)
+    return kind(Net(Attention(dropout=0)), step, **options)
+
+
+def assert_scores(logged, stage, net, rows):
+    """Against each row scored alone, on one process."""
+    sums = [reference(net.cpu()(row[None, :-1]), row[None, 1:]) for row in rows]
+    nats, tokens = map(sum, zip(*sums, strict=True))
+    assert logged[f"{stage}/tokens"] == tokens, (logged[f"{stage}/tokens"], tokens)
+    assert abs(logged[f"{stage}/nll"] - nats / tokens) < 2e-5
+
+
+def prime_length():
+    def by_length(rows):
+        return collate(sorted(rows, key=len))
+
+    stderrs = []
+    for size, collate_fn in ((1, collate), (4, collate), (7, collate), (7, by_length)):
+        module = fresh()
+        [logged] = cluster(*all_three()).validate(module, batches(VALIDATION, size, collate_fn), verbose=False)
+        assert_scores(logged, "val", module.net, VALIDATION)
+        stderrs.append(logged["val/nll_stderr"])
+    assert max(stderrs) - min(stderrs) < 1e-6
+
+
+def fingerprint():
+    monitor = PerplexityMonitor()
+    cluster(monitor).validate(fresh(), batches(VALIDATION), verbose=False)
+    targets = collate(VALIDATION[::-1], left=True)["labels"]
+    targets[torch.arange(23), (targets >= 0).int().argmax(1)] = -100
+    alone = SequenceTotals.of(add_up(row_sums(targets * 0.0, targets, None)))
+    assert monitor.state_dict()["progress"]["fingerprint"] == alone.fingerprint
+
+
+def training():
+    modules = []
+    for callbacks in ([], all_three()):
+        run = cluster(*callbacks, strategy=DDPStrategy(static_graph=True))
+        run.fit(module := fresh(), batches(TRAINING), batches(VALIDATION))
+        modules.append(module)
+    assert_same_weights(*modules)
+    assert alarms(callbacks[0].report) == []
+    assert "answer-visible" not in callbacks[0].report.not_checked
+    everyone = [None] * WORLD
+    dist.all_gather_object(everyone, module.sums["train"])
+    nats, tokens = map(sum, zip(*(pair for rank in everyone for pair in rank), strict=True))
+    logged = run.logger.last
+    assert logged["train/tokens_seen"] == tokens == sum(len(row) - 1 for row in TRAINING)
+    assert abs(logged["train/nll"] - nats / tokens) < 2e-5
+    assert_scores(logged, "val", module.net, VALIDATION)
+
+
+class Sharded(Module):
+    """`lr=0` in the reference run keeps the weights that the expected figures come from."""
+
+    style = "fsdp"
+
+    def configure_model(self):
+        if self.style == "fsdp":
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        else:
+            layout = Shard(-1) if self.style == "loss_parallel" else Replicate()
+            head = ColwiseParallel(output_layouts=layout, use_local_output=layout == Replicate())
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], {"head": head})
+
+    def truth(self, logits, targets):
+        pass
+
+    def training_step(self, batch, batch_idx):
+        with loss_parallel():
+            return self.step(self, batch)
+
+    validation_step = training_step
+
+    def backward(self, loss):
+        with loss_parallel():
+            loss.backward()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr, foreach=False)
+
+
+def sharded(style):
+    def run(callbacks, lr):
+        tensor_ranks = 1 if style == "fsdp" else WORLD
+        module = fresh(Sharded, lr=lr)
+        module.style = style
+        fitted = cluster(*callbacks, strategy=ModelParallelStrategy(WORLD // tensor_ranks, tensor_ranks))
+        fitted.fit(module, batches(TRAINING), batches(VALIDATION))
+        weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in module.parameters()]
+        return fitted.logger.last, weights
+
+    assert all(map(torch.equal, run([], 0.1)[1], run(all_three(), 0.1)[1]))
+    logged, _ = run(callbacks := all_three(), 0.0)
+    assert_scores(logged, "train", fresh().net, TRAINING)
+    assert_scores(logged, "val", fresh().net, VALIDATION)
+    assert math.isclose(logged["val/vocab_share"], logged["val/ppl"] / V)
+    report = callbacks[0].report
+    assert (alarms(report), report.figures["vocab_size"]) == ([], V)
+    assert 0 < report.figures["spread"] < 1
+    assert "sharded" in report.not_checked["answer-visible"]
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def unequal_ranks():
+    """Rank 1 has fewer batches, an empty stream, an empty list, no scored token, or no loss."""
+
+    def unscored(module, batch):
+        return on_labels(module, batch | {"labels": batch["labels"] * 0 - 100} if RANK else batch)
+
+    def no_loss(module, batch):
+        return module.net(batch["input_ids"]).mean() if RANK else on_labels(module, batch)
+
+    for theirs, step in [
+        (Stream(VALIDATION[20:]), on_labels), (Stream([]), on_labels), ([], on_labels),
+        (VALIDATION, unscored), (VALIDATION, no_loss),
+    ]:  # fmt: skip
+        module, callbacks = fresh(step=step), all_three()
+        module.allow_zero_length_dataloader_with_multiple_devices = True
+        ours = type(theirs)(VALIDATION[:20])
+        run = cluster(*callbacks, use_distributed_sampler=False, log_every_n_steps=2, max_epochs=2)
+        run.fit(module, batches(TRAINING[RANK::2]), batches(theirs if RANK else ours))
+        scored = VALIDATION[:20] + (list(theirs) if step is on_labels else [])
+        assert_scores(run.logger.last, "val", module.net, scored)
+        assert alarms(callbacks[0].report) == []
+
+
+def repeats_that_cannot_be_dropped():
+    def gathered(module, batch):
+        z, y = module.net(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
+        return cross_entropy(z[y >= 0], y[y >= 0])
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cluster(PerplexityMonitor()).validate(fresh(step=gathered), batches(VALIDATION), verbose=False)
+    assert RANK or any("repeated 1 val rows" in str(warning.message) for warning in caught)
+
+
+def shared_data():
+    cluster(check := StepZeroCheck()).fit(fresh(), batches(Stream(TRAINING)), batches(VALIDATION))
+    assert alarms(check.report) == ["ranks-share-data"]
+
+
+def one_rank_stops_all():
+    for code, spoil in [
+        ("labels-not-shifted", lambda x, y: (x, x)),
+        ("ids-out-of-range", lambda x, y: (x + V, y)),
+    ]:
+        for sanity in (0, 2):
+            module = Module(batches=[spoil(*batch) if RANK else batch for batch in pairs()])
+            run = cluster(*all_three(), use_distributed_sampler=False, num_sanity_val_steps=sanity)
+            reports = [None] * WORLD
+            try:
+                run.fit(module)
+            except StepZeroError as error:
+                dist.all_gather_object(reports, error.report)
+            assert (alarms(reports[0]), run.global_step) == ([code], 0)
+            assert reports[0] == reports[1]
+            assert "on rank 1" in reports[0].findings[0].message
+
+
+def alarms_agree():
+    """Each rank validates on text that the other trained on, and rank 1's loss breaks."""
+
+    def step(module, batch):
+        broken = RANK == 1 and module.global_step == 5 and module.training
+        return cross_entropy(module.net(batch[:, :-1]) + (math.nan if broken else 0), batch[:, 1:])
+
+    text = words()[: 2 * 40 * 4 * 41].view(2, 40, 4, 41)
+    run = cluster(watch := PerplexityAlarms(stop_on=["non-finite"]), use_distributed_sampler=False, log_every_n_steps=4, val_check_interval=4)
+    run.fit(fresh(step=step), loader(list(text[RANK])), loader(list(text[1 - RANK, :4])))
+    assert run.logger.curve("val/seen_in_train")[0] == 1
+    assert [found.code for found in watch.findings] == ["val-in-train", "non-finite"]
+    assert "step 5 on rank 1" in watch.findings[1].message
+    assert run.global_step == 8
+
+
+def collectives():
+    """One for each logging point, and none between."""
+
+    def count(*callbacks):
+        names = ("all_gather", "all_reduce", "all_gather_object", "broadcast", "barrier")
+        spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
+        with mock.patch.multiple(dist, **spies):
+            cluster(*callbacks, log_every_n_steps=4).fit(fresh(), batches(TRAINING, 1), batches(VALIDATION))
+        return sum(spy.call_count for spy in spies.values())
+
+    assert count(PerplexityMonitor()) - count() == 12 // 4 + 1
+
+
+def metric():
+    ours, logits = Perplexity(), torch.randn(9, V, generator=torch.Generator().manual_seed(0))
+    ours.update(logits[:2] if RANK else logits[2:], words()[:2] if RANK else words()[2:9])
+    ours.compute()
+    if RANK:  # a cached result on rank 0 would now hang this one
+        ours.update(logits, words()[:9] * 0 - 100)
+    nats, tokens = reference(logits, words()[:9])
+    assert math.isclose(ours.compute(), math.exp(nats / tokens), rel_tol=1e-5)
+    assert ours.totals().tokens == 9
+
+
+def save():
+    run = cluster(*all_three())
+    run.fit(fresh(), batches(TRAINING), batches(VALIDATION))
+    run.save_checkpoint("saved.ckpt")
+
+
+def resume():
+    run = cluster(*all_three(), max_epochs=2)
+    run.fit(fresh(), batches(TRAINING), batches(VALIDATION), ckpt_path="saved.ckpt")
+    assert run.logger.last["train/tokens_seen"] == 2 * sum(len(row) - 1 for row in TRAINING)
+
+
+def spawn():
+    modules = []
+    for callbacks in ([], all_three()):
+        run = trainer(*callbacks, strategy="ddp_spawn", devices=2)
+        run.fit(module := fresh(), batches(TRAINING), batches(VALIDATION))
+        modules.append(module)
+    assert_same_weights(*modules)
+    assert_scores(run.callback_metrics, "val", module.net, VALIDATION)
+    assert run.callback_metrics["train/tokens_seen"] == sum(len(row) - 1 for row in TRAINING)
+
+
+fsdp2, tensor_parallel = partial(sharded, "fsdp"), partial(sharded, "tensor")
+parallel_loss = partial(sharded, "loss_parallel")
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        globals()[name]()
+        print(f"passed {name}", flush=True)

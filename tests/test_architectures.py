@@ -1,0 +1,84 @@
+"""Healthy transformers models draw no alarm, and the probe really runs on them."""
+
+import pytest
+import torch
+import transformers as hf
+from kit import EOS, MASK, PAD, TEXT, Module, V, alarms, blocks, diagnose, padded
+from vocabularies import published
+
+CAUSAL = [
+    "gpt2", "gpt_neox", "gptj", "gpt_bigcode", "codegen", "opt", "bloom", "falcon", "mpt", "llama",
+    "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "gemma", "gemma2", "phi", "phi3", "olmo",
+    "olmo2", "olmoe", "stablelm", "starcoder2", "cohere", "granite", "xglm", "biogpt", "ctrl",
+    "mamba", "falcon_mamba", "rwkv",
+]  # fmt: skip
+SEQ2SEQ = ["t5", "mt5", "bart", "mbart", "pegasus", "marian"]
+MASKED = ["bert", "roberta", "distilbert", "albert", "electra", "modernbert"]
+SMALL = {
+    "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2,
+    "intermediate_size": 32, "head_dim": 16, "rotary_dim": 8, "ffn_dim": 32, "dff": 32, "d_ff": 32,
+    "word_embed_proj_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "d_kv": 16,
+    "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "decoder_layers": 2,
+    "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "encoder_ffn_dim": 32, "vocab_size": V,
+    "num_decoder_layers": 2, "attention_hidden_size": 32, "decoder_vocab_size": V,
+}  # fmt: skip
+
+
+def fresh(kind, auto):
+    usual = hf.AutoConfig.for_model(kind)
+    size = {key: value for key, value in SMALL.items() if hasattr(usual, key)}
+    if kind == "falcon":
+        del size["head_dim"]
+    ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": EOS}
+    ids |= {"decoder_start_token_id": PAD} if kind in SEQ2SEQ else {}
+    return auto.from_config(hf.AutoConfig.for_model(kind, **size, **ids))
+
+
+def its_own_loss(module, batch):
+    return module.net(**batch).loss
+
+
+def cloze(ids, mask=MASK):
+    chosen = torch.rand(ids.shape) < 0.15
+    inputs = ids.masked_fill(chosen & (torch.rand(ids.shape) < 0.8), mask)
+    return {"input_ids": inputs, "labels": ids.masked_fill(~chosen, -100)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", CAUSAL + SEQ2SEQ + MASKED)
+def test_fresh_models(kind, seed):
+    torch.manual_seed(seed)
+    if kind in MASKED:
+        net, batches = fresh(kind, hf.AutoModelForMaskedLM), [*map(cloze, blocks(length=48))]
+    elif kind in SEQ2SEQ:
+        net = fresh(kind, hf.AutoModelForSeq2SeqLM)
+        batches = [b | {"input_ids": b["input_ids"].flip(1)} for b in padded()]
+    else:
+        running = [{"input_ids": ids, "labels": ids} for ids in blocks()]
+        net = fresh(kind, hf.AutoModelForCausalLM)
+        batches = [running, padded(), padded(left=True)][seed]
+    report = diagnose(Module(net, its_own_loss, batches))
+    assert alarms(report) == [], report
+    assert kind in MASKED or "answer-visible" not in report.not_checked or kind == "rwkv"
+
+
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        ("distilbert/distilgpt2", hf.AutoModelForCausalLM),
+        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM),
+        ("distilbert/distilbert-base-uncased", hf.AutoModelForMaskedLM),
+    ],
+)
+def test_pretrained_models(name, auto):
+    tokenizer, net = published(name), auto.from_pretrained(name).train()
+    for seed in range(3):
+        torch.manual_seed(seed)
+        ids = torch.tensor(tokenizer.encode(TEXT[seed * 9000 :][:2000])[:128]).view(4, 32)
+        batch = {"input_ids": ids, "labels": ids}
+        if "t5" in name:
+            batch = {"input_ids": ids, "labels": ids[:, 12:].contiguous()}
+        elif "uncased" in name:
+            batch = cloze(ids, tokenizer.mask_token_id)
+        report = diagnose(Module(net, its_own_loss, [batch] * 2, lr=0), tokenizer=tokenizer)
+        assert alarms(report) == [], report

@@ -1,0 +1,280 @@
+"""Ways of writing a loss: each gives the float64 figure, and leaves training as it was."""
+
+import copy
+import math
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import (
+    PAD, Module, Net, V, alarms, assert_exact, cross_entropy, exact_and_untouched, fit, on_pairs,
+    padded, pairs, reference, trainer,
+)  # fmt: skip
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ppl_callbacks import Perplexity, PerplexityMonitor, record_logits, record_loss
+
+per_token = partial(cross_entropy, reduction="none")
+needs_linear_loss = pytest.mark.skipif(
+    not hasattr(F, "linear_cross_entropy"), reason="new in torch 2.13"
+)
+
+
+def scaled_in_place(z, y):
+    loss = cross_entropy(z, y, reduction="sum")
+    loss /= y.numel()
+    return loss
+
+
+def time_chunks(z, y):
+    chunks = zip(z.split(7, 1), y.split(7, 1), strict=True)
+    return sum(cross_entropy(a, b, reduction="sum") for a, b in chunks) / y.numel()
+
+
+def checkpointed_chunks(z, y, reentrant):
+    chunks = zip(z.split(2), y.split(2), strict=True)
+    return sum(checkpoint(cross_entropy, a, b, use_reentrant=reentrant) for a, b in chunks) / 2
+
+
+def with_own_metric(z, y):
+    Perplexity().update(z[:1], y[:1])
+    return cross_entropy(z, y)
+
+
+LOSSES = {
+    "module": lambda z, y: nn.CrossEntropyLoss()(z.transpose(1, 2), y),
+    "keywords": lambda z, y: F.cross_entropy(target=y.flatten(), input=z.flatten(0, 1)),
+    "nll_loss": lambda z, y: F.nll_loss(z.log_softmax(-1).transpose(1, 2), y),
+    "smoothing": partial(cross_entropy, label_smoothing=0.2),
+    "class weights": partial(cross_entropy, weight=torch.linspace(0.1, 2, V)),
+    "weighted nll_loss": lambda z, y: F.nll_loss(
+        F.log_softmax(z.flatten(0, 1), -1), y.flatten(), torch.linspace(0.1, 2, V)
+    ),
+    "z-loss": lambda z, y: cross_entropy(z, y) + 0.01 * z.logsumexp(-1).square().mean(),
+    "scaled in place": scaled_in_place,
+    "chunks along time": time_chunks,
+    "each position": lambda z, y: sum(map(F.cross_entropy, z.unbind(1), y.unbind(1))) / z.shape[1],
+    "checkpointed chunks": partial(checkpointed_chunks, reentrant=False),
+    "reentrant chunks": partial(checkpointed_chunks, reentrant=True),
+    "focal": lambda z, y: ((1 - (-(x := per_token(z, y))).exp()) ** 2 * x).mean(),
+    "scored twice": lambda z, y: (cross_entropy(z.detach(), y), cross_entropy(z, y, label_smoothing=0.1))[1],
+    "soft second loss": lambda z, y: cross_entropy(z, y) + 0.1 * F.cross_entropy(z[0], z[1].softmax(-1)),
+    "second head": lambda z, y: cross_entropy(z, y) + cross_entropy(z[..., :9], y % 9),
+    "look-ahead head": lambda z, y: cross_entropy(z, y) + 0.3 * cross_entropy(2 * z[:, :-1], y[:, 1:]),
+    "beside the metric": with_own_metric,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(name):
+    report = exact_and_untouched(lambda: Module(step=on_pairs(LOSSES[name]), batches=pairs(6)))
+    assert alarms(report) == []
+
+
+def masked_in_place(x, keep):
+    x = x.clone()
+    x[~keep] = 0
+    return x.sum() / keep.sum()
+
+
+MASKS = {
+    "product": lambda x, keep: (x * keep).sum() / keep.sum(),
+    "mask first": lambda x, keep: torch.sum(keep.float() * x.float()) / keep.sum(),
+    "dot": lambda x, keep: x.flatten() @ keep.flatten().float() / keep.sum(),
+    "indexing": lambda x, keep: x[keep].mean(),
+    "nonzero": lambda x, keep: x[keep.nonzero(as_tuple=True)].mean(),
+    "masked_select": lambda x, keep: x.masked_select(keep).mean(),
+    "masked_fill": lambda x, keep: x.masked_fill(~keep, 0).sum() / keep.sum(),
+    "where": lambda x, keep: torch.where(keep, x, 0).sum() / keep.sum(),
+    "where not": lambda x, keep: torch.where(~keep, torch.zeros_like(x), x).sum() / keep.sum(),
+    "where method": lambda x, keep: x.where(keep, 0).sum() / keep.sum(),
+    "assignment": masked_in_place,
+    "in place": lambda x, keep: x.clone().mul_(keep).sum() / keep.sum(),
+    "by row": lambda x, keep: ((x * keep).sum(1) / keep.sum(1)).mean(),
+    "transposed": lambda x, keep: (x.T * keep.T).sum() / keep.sum(),
+    "row slices": lambda x, keep: torch.cat([r[:n] for r, n in zip(x, keep.sum(1), strict=True)]).mean(),
+    "logged unmasked": lambda x, keep: (x.mean(), (x * keep).sum() / keep.sum())[1],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_after_the_loss(name, chunks):
+    def step(module, batch):
+        z, y = module.net(batch["input_ids"])[:, :-1], batch["input_ids"][:, 1:]
+        module.truth(z, batch["labels"][:, 1:])
+        parts = zip(z.flatten(0, 1).chunk(chunks), y.flatten().chunk(chunks), strict=True)
+        losses = torch.cat([per_token(a, b) for a, b in parts]).view(y.shape)
+        return MASKS[name](losses, batch["attention_mask"][:, 1:].bool())
+
+    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(6)))) == []
+
+
+def ignoring_pad(module, batch):
+    z, y = module.net(batch["input_ids"])[:, :-1], batch["input_ids"][:, 1:]
+    module.truth(z, batch["labels"][:, 1:])
+    return cross_entropy(z, y, ignore_index=PAD)
+
+
+def gathered(module, batch):
+    z, y = module.net(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
+    module.truth(z, y)
+    return F.cross_entropy(z[y >= 0], y[y >= 0])
+
+
+def fused(module, batch, **options):
+    hidden, y = module.net.hidden(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
+    head = module.net.head
+    module.truth(F.linear(hidden, head.weight, head.bias), y)
+    return F.linear_cross_entropy(
+        hidden.flatten(0, 1), head.weight, y.flatten(), linear_bias=head.bias, **options
+    )
+
+
+def by_hand(module, batch, record):
+    z, y = module.net(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
+    module.truth(z, y)
+    nats = -z.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0]
+    loss = nats[y >= 0].mean()
+    record(z, y, nats, loss)
+    return loss + 0 * cross_entropy(z[:1], y[:1])  # a record replaces automatic capture
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ignoring_pad,
+        gathered,
+        pytest.param(fused, marks=needs_linear_loss),
+        pytest.param(partial(fused, label_smoothing=0.1), marks=needs_linear_loss),
+        partial(by_hand, record=lambda z, y, nats, loss: record_logits(z, y)),
+        partial(by_hand, record=lambda z, y, nats, loss: [*map(record_logits, z, y)]),
+        partial(by_hand, record=lambda z, y, nats, loss: record_loss(nats, y, V)),
+        partial(by_hand, record=lambda z, y, nats, loss: record_loss(loss, y, V)),
+    ],
+)
+def test_padded_steps(step):
+    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(6)))) == []
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        cross_entropy,
+        lambda z, y: F.nll_loss(z.log_softmax(-1).view(-1, V), y.flatten()),
+        lambda z, y: per_token(z, y).mean(),
+    ],
+)
+def test_half_precision_losses_are_not_rounded(loss, precision):
+    report = exact_and_untouched(lambda: Module(step=on_pairs(loss)), precision=precision)
+    assert alarms(report) == []
+
+
+class Distilled(Module):
+    def __init__(self):
+        super().__init__(step=self.two_passes)
+        self.teacher = Net().requires_grad_(False)
+
+    @staticmethod
+    def two_passes(module, batch):
+        cross_entropy(module.teacher(batch[0]), batch[1])
+        return on_pairs()(module, batch)
+
+
+def test_a_frozen_teacher_is_left_out():
+    assert alarms(exact_and_untouched(Distilled)) == []
+
+
+def test_two_passes_that_cannot_be_told_apart_give_no_figure():
+    with pytest.warns(UserWarning, match="cannot tell which pass"):
+        assert trainer(PerplexityMonitor()).validate(Distilled(), verbose=False) == [{}]
+
+
+def test_an_unseen_loss_is_said_once_with_the_line_to_add():
+    module = Module(step=on_pairs(lambda z, y: z.logsumexp(-1).mean()), batches=pairs(40))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        logger = fit(module, PerplexityMonitor(), log_every_n_steps=2)
+    ours = [str(w.message) for w in caught if "ppl_callbacks:" in str(w.message)]
+    assert len(ours) == 1
+    assert "record_logits(logits, targets)" in ours[0]
+    assert logger.rows == []
+
+
+def test_nll_loss_on_raw_logits_gives_no_figure():
+    module = Module(step=on_pairs(lambda z, y: F.nll_loss(z.flatten(0, 1), y.flatten())))
+    with pytest.warns(UserWarning, match="not log-probabilities"):
+        assert fit(module, PerplexityMonitor()).rows == []
+
+
+def test_a_classifier_is_told_that_it_is_no_language_model():
+    batches = [(torch.randn(8, 5), torch.randint(3, (8,))) for _ in range(4)]
+    with pytest.warns(UserWarning, match="does not look like a language model"):
+        assert fit(Module(nn.Linear(5, 3), batches=batches), PerplexityMonitor()).rows == []
+
+
+def test_heads_that_take_turns_are_both_counted():
+    def step(module, batch):
+        logits = module.net[module.global_step % 2](batch[0])
+        module.truth(logits, batch[1])
+        return cross_entropy(logits, batch[1])
+
+    module = Module(nn.ModuleList([Net(), Net()]), step, pairs(24))
+    assert_exact(fit(module, PerplexityMonitor()).last, module)
+
+
+def test_after_the_first_step_the_body_runs_unwatched():
+    module, depths = Module(batches=pairs(12)), []
+    module.net.mixer.register_forward_hook(
+        lambda *_: depths.append(torch._C._len_torch_function_stack())
+    )
+    fit(module, PerplexityMonitor(), limit_val_batches=0)
+    assert depths == [1, 0, 0, 0, 0, 0]
+
+
+def test_the_users_validation_loss_is_the_same_bit_for_bit():
+    losses = []
+    module = Module(step=lambda m, batch: losses.append(cross_entropy(m.net(batch[0]), batch[1])))
+    trainer().validate(module, verbose=False)
+    trainer(PerplexityMonitor()).validate(module, verbose=False)
+    assert torch.equal(torch.stack(losses[:2]), torch.stack(losses[2:]))
+
+
+def test_kept_losses_carry_nothing_of_ours():
+    kept = []
+    module = Module(step=on_pairs(lambda z, y: kept.append(per_token(z, y))))
+    [result] = trainer(PerplexityMonitor()).validate(module, verbose=False)
+    assert_exact(result, module, ["val"])
+    assert [vars(losses) for losses in kept] == [{}, {}]
+
+
+def test_records_do_nothing_outside_a_step_and_check_their_input_inside():
+    assert record_logits(torch.zeros(3), torch.zeros(7)) is None
+    for record, message in [
+        (lambda z, y: record_logits(z, y[:, 1:]), "Expected logits of shape"),
+        (lambda z, y: record_logits(z, y + V), f"from 0 to {V - 1}"),
+        (lambda z, y: record_loss(z.sum(), y.float(), V), "integer token ids"),
+        (lambda z, y: record_loss(z, y, V), "shaped like the targets"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            fit(Module(step=on_pairs(record)), PerplexityMonitor())
+
+
+def test_a_target_of_probability_zero_logs_inf():
+    def loss(z, y):
+        return cross_entropy(z.index_fill(-1, y[0, :1], -math.inf), y)
+
+    module = Module(step=on_pairs(loss))
+    assert trainer(PerplexityMonitor()).validate(module, verbose=False)[0]["val/ppl"] == math.inf
+
+
+def test_the_model_can_be_copied_between_steps():
+    class Copies(Module):
+        def on_train_batch_end(self, *_):
+            self.sums["copy"] = [reference(copy.deepcopy(self.net)(self.batches[0][0]), self.batches[0][1])]
+            assert not any(m._forward_pre_hooks for m in self.modules())
+
+    assert_exact(fit(module := Copies(), PerplexityMonitor()).last, module)

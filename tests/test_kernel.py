@@ -1,0 +1,62 @@
+"""The Triton kernel without a GPU: interpreted for its values, and compiled for two targets."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+INTERPRETED = """
+import math, torch
+from ppl_callbacks.nll.kernel import triton_nll
+
+def check(logits, targets):
+    flat = logits.double().reshape(-1, logits.shape[-1])
+    expected = torch.nn.functional.cross_entropy(flat, targets.flatten(), reduction="none")
+    torch.testing.assert_close(triton_nll(logits, targets, -100).flatten(), expected, atol=1e-5, rtol=0)
+
+torch.manual_seed(0)
+for dtype in (torch.float32, torch.float16, torch.bfloat16):
+    for classes, scale in ((5, 1), (4096, 30), (9001, 3), (9001, 5000)):
+        logits = (torch.randn(2, 4, classes) * scale).to(dtype)
+        logits[..., :2] = -math.inf
+        targets = torch.randint(2, classes, (2, 4))
+        targets[0, 1], targets[1, 0] = -100, 0
+        logits[0, 1] = math.nan
+        check(logits, targets)
+        check(logits[:, :-1], targets[:, :-1])
+        check(logits.transpose(1, 2).contiguous().transpose(1, 2), targets)
+        check(logits.view(2, 2, 2, -1), targets.view(2, 2, 2))
+        check(logits[1], targets[1])
+assert triton_nll(torch.zeros(2, 5), torch.tensor([5, -1]), -100).isnan().all()
+assert triton_nll(torch.tensor([[0, math.nan], [0, math.inf]]), torch.tensor([0, 0]), -100).isnan().all()
+
+# Rows 2^31 elements apart. Only the pages that are touched take memory.
+far = torch.empty(2**31 + 8, dtype=torch.float16).as_strided((3, 8), (2**30, 1))
+far.copy_(torch.randn(3, 8))
+check(far, torch.tensor([1, 2, 3]))
+"""
+
+
+def test_values_under_the_interpreter():
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_it_compiles_ahead_of_time(capability, dtype, tmp_path, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+
+    from ppl_callbacks.nll.kernel import nll_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    signature = dict.fromkeys(nll_kernel.arg_names, "i32")
+    signature |= {"logits": f"*{dtype}", "targets": "*i64", "nats": "*fp64", "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(nll_kernel, signature, {"BLOCK": 4096})
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+    assert f"sm_{capability}" in built.asm["ptx"]
+    assert built.asm["cubin"]

@@ -1,0 +1,76 @@
+"""Starts `scale_runs.py` on real processes, over gloo. A hang is a timeout."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from kit import ROOT
+
+TIMEOUT_S = 200
+
+
+def launch(names, ranks, nodes=1, **variables):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), **variables}
+    processes, per_node = [], ranks // nodes
+    for rank in range(max(1, ranks)):
+        place = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node, "RANK": rank}
+        place |= {"NODE_RANK": rank // per_node, "LOCAL_RANK": rank % per_node} if ranks else {}
+        with open(f"rank{rank}.log", "w") as log:
+            command = [sys.executable, ROOT / "tests/scale_runs.py", *names]
+            own = env | {key: str(value) for key, value in place.items() if ranks}
+            processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+    deadline = time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline:
+        codes = [process.poll() for process in processes]
+        if any(codes) or None not in codes:
+            break
+        time.sleep(0.1)
+    for process in processes:
+        process.kill()
+    logs = [Path(f"rank{rank}.log").read_text() for rank in range(len(processes))]
+    passed = all(f"passed {name}" in log for name in names for log in logs)
+    assert passed, "\n\n".join(log[-2500:] for log in logs)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_the_same_figures_on_any_number_of_ranks(ranks):
+    launch(["prime_length", "fingerprint", "training"], ranks)
+
+
+def test_two_nodes():
+    launch(["training", "metric"], 2, nodes=2)
+
+
+def test_spawn():
+    launch(["spawn"], 0)
+
+
+def test_model_parallel():
+    launch(["fsdp2", "tensor_parallel", "parallel_loss"], 2)
+
+
+def test_unequal_ranks_never_hang():
+    launch(["unequal_ranks", "repeats_that_cannot_be_dropped", "collectives"], 2)
+
+
+def test_findings_are_shared():
+    launch(["shared_data", "one_rank_stops_all", "alarms_agree"], 2)
+
+
+def test_resume_on_another_number_of_ranks():
+    launch(["save"], 2)
+    launch(["resume"], 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a CUDA GPU")
+def test_nccl():
+    launch(["prime_length", "training"], min(2, torch.cuda.device_count()), TEST_DEVICE="cuda")
