@@ -31,7 +31,9 @@ def blocks(count=4, rows=4, length=25, start=0):
 
 
 def pairs(count=4, rows=4, length=24):
-    return [(b[:, :-1].contiguous(), b[:, 1:].contiguous()) for b in blocks(count, rows, length + 1)]
+    return [
+        (b[:, :-1].contiguous(), b[:, 1:].contiguous()) for b in blocks(count, rows, length + 1)
+    ]
 
 
 def documents(count, start=0):

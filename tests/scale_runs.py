@@ -19,7 +19,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset
 
-from ppl_callbacks import Perplexity, PerplexityAlarms, PerplexityMonitor, StepZeroCheck, StepZeroError
+from ppl_callbacks import (
+    Perplexity,
+    PerplexityAlarms,
+    PerplexityMonitor,
+    StepZeroCheck,
+    StepZeroError,
+)
 from ppl_callbacks.evidence.sequences import SequenceTotals, add_up, row_sums
 
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
@@ -58,7 +64,9 @@ def prime_length():
     stderrs = []
     for size, collate_fn in ((1, collate), (4, collate), (7, collate), (7, by_length)):
         module = fresh()
-        [logged] = cluster(*all_three()).validate(module, batches(VALIDATION, size, collate_fn), verbose=False)
+        [logged] = cluster(*all_three()).validate(
+            module, batches(VALIDATION, size, collate_fn), verbose=False
+        )
         assert_scores(logged, "val", module.net, VALIDATION)
         stderrs.append(logged["val/nll_stderr"])
     assert max(stderrs) - min(stderrs) < 1e-6
@@ -126,7 +134,9 @@ def sharded(style):
         tensor_ranks = 1 if style == "fsdp" else WORLD
         module = fresh(Sharded, lr=lr)
         module.style = style
-        fitted = cluster(*callbacks, strategy=ModelParallelStrategy(WORLD // tensor_ranks, tensor_ranks))
+        fitted = cluster(
+            *callbacks, strategy=ModelParallelStrategy(WORLD // tensor_ranks, tensor_ranks)
+        )
         fitted.fit(module, batches(TRAINING), batches(VALIDATION))
         weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in module.parameters()]
         return fitted.logger.last, weights
@@ -179,7 +189,9 @@ def repeats_that_cannot_be_dropped():
         return cross_entropy(z[y >= 0], y[y >= 0])
 
     with warnings.catch_warnings(record=True, action="always") as caught:
-        cluster(PerplexityMonitor()).validate(fresh(step=gathered), batches(VALIDATION), verbose=False)
+        cluster(PerplexityMonitor()).validate(
+            fresh(step=gathered), batches(VALIDATION), verbose=False
+        )
     assert RANK or any("repeated 1 val rows" in str(warning.message) for warning in caught)
 
 
@@ -214,7 +226,12 @@ def alarms_agree():
         return cross_entropy(module.net(batch[:, :-1]) + (math.nan if broken else 0), batch[:, 1:])
 
     text = words()[: 2 * 40 * 4 * 41].view(2, 40, 4, 41)
-    run = cluster(watch := PerplexityAlarms(stop_on=["non-finite"]), use_distributed_sampler=False, log_every_n_steps=4, val_check_interval=4)
+    run = cluster(
+        watch := PerplexityAlarms(stop_on=["non-finite"]),
+        use_distributed_sampler=False,
+        log_every_n_steps=4,
+        val_check_interval=4,
+    )
     run.fit(fresh(step=step), loader(list(text[RANK])), loader(list(text[1 - RANK, :4])))
     assert run.logger.curve("val/seen_in_train")[0] == 1
     assert [found.code for found in watch.findings] == ["val-in-train", "non-finite"]
@@ -229,7 +246,9 @@ def collectives():
         names = ("all_gather", "all_reduce", "all_gather_object", "broadcast", "barrier")
         spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
         with mock.patch.multiple(dist, **spies):
-            cluster(*callbacks, log_every_n_steps=4).fit(fresh(), batches(TRAINING, 1), batches(VALIDATION))
+            cluster(*callbacks, log_every_n_steps=4).fit(
+                fresh(), batches(TRAINING, 1), batches(VALIDATION)
+            )
         return sum(spy.call_count for spy in spies.values())
 
     assert count(PerplexityMonitor()) - count() == 12 // 4 + 1

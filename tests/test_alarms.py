@@ -10,7 +10,13 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from test_step_zero import Conv
 
 from ppl_callbacks import PerplexityAlarms, PerplexityMonitor
-from ppl_callbacks.evidence.seen import Overlap, PassageSample, SeenSketch, ngram_hashes
+from ppl_callbacks.evidence.seen import (
+    Overlap,
+    PassageSample,
+    SeenSketch,
+    ngram_hashes,
+    telling_hashes,
+)
 
 CHARS = torch.tensor(list(re.sub(r"\W+", " ", TEXT).lower().encode("ascii", "ignore"))) % 64
 
@@ -34,7 +40,17 @@ def novel(batches):
     return list(CHARS[torch.randint(len(CHARS), (batches, 8, 65))])
 
 
-def run(train, val=None, step=next_token, net=None, lr=0.01, resume=None, extra=(), stop_on=(), **options):
+def run(
+    train,
+    val=None,
+    step=next_token,
+    net=None,
+    lr=0.01,
+    resume=None,
+    extra=(),
+    stop_on=(),
+    **options,
+):
     module = Module(net or Net(Conv(), vocab=64), step, lr=lr)
     watch = PerplexityAlarms(stop_on)
     options |= {"limit_val_batches": 1.0 if val else 0}
@@ -91,7 +107,9 @@ def test_a_spike_between_logging_points(lasting):
 
     watch, _ = run(novel(200), step=step)
     assert (codes(watch), step_in(watch.findings[0])) == (["spike"], 123)
-    assert ("has not come back" if lasting else "came back by step 124") in watch.findings[0].message
+    assert ("has not come back" if lasting else "came back by step 124") in watch.findings[
+        0
+    ].message
 
 
 def test_non_finite_names_its_first_step_once():
@@ -147,10 +165,11 @@ def test_boilerplate_is_measured_but_raises_nothing():
 
 def test_the_sketch_stays_unbiased_when_training_far_outgrows_it():
     sketch, sample = SeenSketch(), PassageSample(torch.device("cpu"))
-    for _ in range(40):  # ten times as many n-grams as slots
+    for _ in range(40):  # twenty times as many n-grams as slots
         text = torch.randint(50_000, (512, 1024))
-        sketch.add(ngram_hashes(text, 50_000))
-        sample.add(ngram_hashes(torch.cat([text[:4, 100:], torch.randint(50_000, (36, 924))]), 50_000))
+        sketch.add(torch.stack(ngram_hashes(text, 50_000)))
+        held_out = torch.cat([text[:4, 100:], torch.randint(50_000, (36, 924))])
+        sample.add(telling_hashes(held_out, 50_000, 1024))
     assert Overlap(*sample.overlap(sketch)).share == pytest.approx(0.1, abs=0.02)
 
 

@@ -12,7 +12,7 @@ CAUSAL = [
     "olmo2", "olmoe", "stablelm", "starcoder2", "cohere", "granite", "xglm", "biogpt", "ctrl",
     "mamba", "falcon_mamba", "rwkv",
 ]  # fmt: skip
-SEQ2SEQ = ["t5", "mt5", "bart", "mbart", "pegasus", "marian"]
+SEQ2SEQ = ["t5", "bart", "mbart", "pegasus", "marian"]
 MASKED = ["bert", "roberta", "distilbert", "albert", "electra", "modernbert"]
 SMALL = {
     "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2,
@@ -59,7 +59,15 @@ def test_fresh_models(kind, seed):
         batches = [running, padded(), padded(left=True)][seed]
     report = diagnose(Module(net, its_own_loss, batches))
     assert alarms(report) == [], report
-    assert kind in MASKED or "answer-visible" not in report.not_checked or kind == "rwkv"
+    assert kind in MASKED or "answer-visible" not in report.not_checked
+
+
+def test_mt5_really_starts_too_wide():
+    """transformers gives it an N(0, 1) head, and unlike T5 does not scale the logits down."""
+    net = fresh("mt5", hf.AutoModelForSeq2SeqLM)
+    assert net.lm_head.weight.std() > 0.9
+    report = diagnose(Module(net, its_own_loss, padded()))
+    assert alarms(report) == ["logits-too-wide", "loss-too-high"]
 
 
 @pytest.mark.parametrize(

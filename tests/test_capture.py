@@ -274,7 +274,9 @@ def test_a_target_of_probability_zero_logs_inf():
 def test_the_model_can_be_copied_between_steps():
     class Copies(Module):
         def on_train_batch_end(self, *_):
-            self.sums["copy"] = [reference(copy.deepcopy(self.net)(self.batches[0][0]), self.batches[0][1])]
+            self.sums["copy"] = [
+                reference(copy.deepcopy(self.net)(self.batches[0][0]), self.batches[0][1])
+            ]
             assert not any(m._forward_pre_hooks for m in self.modules())
 
     assert_exact(fit(module := Copies(), PerplexityMonitor()).last, module)

@@ -41,7 +41,9 @@ def run(capsys):
 def test_eval_equals_a_plain_loop(run, build, window, stride):
     tokenizer = build()
     model = saved("model", tokenizer)
-    result = run(f"eval --model model --text text.txt --json {f'--window {window} --stride {stride}' * bool(stride)}")
+    result = run(
+        f"eval --model model --text text.txt --json {f'--window {window} --stride {stride}' * bool(stride)}"
+    )
     ids = tokenizer.encode(PROSE, add_special_tokens=False)
     bos = [tokenizer.bos_token_id] * (tokenizer is byte_fallback())
     nats, done, start = 0.0, 1 - len(bos), 0
@@ -49,7 +51,7 @@ def test_eval_equals_a_plain_loop(run, build, window, stride):
         end = min(start + window - len(bos), len(ids))
         row = torch.tensor(bos + ids[start:end])
         nats += reference(model(row[None]).logits[0, :-1][done - end :], row[done - end :])[0]
-        done, start = end, start + min(stride or window // 2, window - 1)
+        done, start = end, start + min(stride or window // 2, window - 1 - len(bos))
     text = PROSE if bos else PROSE.removeprefix(tokenizer.decode(ids[:1]))
     assert result["tokens"] == len(ids) - 1 + len(bos)
     assert result["nll"] == pytest.approx(nats / result["tokens"], abs=1e-5)
@@ -59,7 +61,7 @@ def test_eval_equals_a_plain_loop(run, build, window, stride):
 
 def test_several_models_are_ranked_against_their_noise(run):
     model = saved("a", byte_fallback())
-    saved("wild", byte_fallback(), initializer_range=2.0)
+    saved("wild", byte_fallback(), initializer_range=1.0)
     model.lm_head.weight.data += 0.001 * torch.randn_like(model.lm_head.weight)
     model.save_pretrained("twin")
     byte_fallback().save_pretrained("twin")
@@ -73,7 +75,10 @@ def test_several_models_are_ranked_against_their_noise(run):
 def test_eval_names_a_collapse(run):
     model, tokenizer = saved("model", byte_fallback()), byte_fallback()
     Path("text.txt").write_text(text := "one two three four five six " * 60)
-    ids, optimizer = torch.tensor([tokenizer.encode(text)[:64]]), torch.optim.Adam(model.parameters(), 0.03)
+    ids, optimizer = (
+        torch.tensor([tokenizer.encode(text)[:64]]),
+        torch.optim.Adam(model.parameters(), 0.03),
+    )
     for _ in range(80):
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()

@@ -14,7 +14,16 @@ from ppl_callbacks import Perplexity
 
 VOCAB, LOGITS = 3000, 4 * 24 * 3000
 # On a GPU each of these waits for the device: they read a value, or their shape depends on one.
-SYNCS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "unique", "bincount")
+SYNCS = (
+    "_local_scalar_dense",
+    "item",
+    "is_nonzero",
+    "nonzero",
+    "masked_select",
+    "equal",
+    "unique",
+    "bincount",
+)
 
 
 class Counts(TorchDispatchMode):
@@ -24,7 +33,10 @@ class Counts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        name, inputs = func.overloadpacket.__name__, [t for t in tree_leaves(args) if torch.is_tensor(t)]
+        name, inputs = (
+            func.overloadpacket.__name__,
+            [t for t in tree_leaves(args) if torch.is_tensor(t)],
+        )
         by_mask = name == "index" and any(t.dtype == torch.bool for t in inputs)
         self.seen["syncs"] += name in SYNCS or "unique" in name or by_mask
         if torch.is_tensor(result) and result.numel() >= LOGITS // 2 and result.is_floating_point():
@@ -57,7 +69,9 @@ def test_no_sync_and_no_logits_sized_tensor_is_added(loss):
     seen = []
     for callbacks in ([], all_three()):
         module = Module(Net(vocab=VOCAB), lambda m, b: loss(m.net(b[0]), b[1]), pairs(2) * 300)
-        fit(module, between := Between(), *callbacks, log_every_n_steps=1000, num_sanity_val_steps=0)
+        fit(
+            module, between := Between(), *callbacks, log_every_n_steps=1000, num_sanity_val_steps=0
+        )
         seen.append(between.counts.seen)
     assert seen[0]["logits"] > 1000
     assert seen[0] == seen[1]

@@ -73,5 +73,11 @@ def test_no_sync_between_logging_points():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    logger = fit(Plain(step=step, batches=pairs(2) * 300), *all_three(), Strict(), log_every_n_steps=1000, **CUDA)
+    logger = fit(
+        Plain(step=step, batches=pairs(2) * 300),
+        *all_three(),
+        Strict(),
+        log_every_n_steps=1000,
+        **CUDA,
+    )
     assert logger.last["train/tokens"] == logger.last["val/tokens"] == 300 * 96

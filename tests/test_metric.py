@@ -102,7 +102,9 @@ def test_forward_gives_the_batch_and_keeps_the_sum():
     with torch.inference_mode():
         metric.reset()
     assert metric(torch.zeros(1, 4), torch.tensor([0])).item() == pytest.approx(4)
-    assert metric(torch.zeros(1, 16), torch.tensor([0], dtype=torch.int32)).item() == pytest.approx(16)
+    assert metric(torch.zeros(1, 16), torch.tensor([0], dtype=torch.int32)).item() == pytest.approx(
+        16
+    )
     assert metric.compute().item() == pytest.approx(8)
     assert isinstance(metric, torchmetrics.text.Perplexity)
 

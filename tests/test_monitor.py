@@ -33,7 +33,9 @@ def test_each_point_covers_the_tokens_since_the_last():
         seen += tokens
         expected = {"nll": nll, "ppl": math.exp(nll), "bits_per_token": nll / math.log(2)}
         expected |= {"vocab_share": math.exp(nll) / V, "tokens": tokens, "tokens_seen": seen}
-        assert row == pytest.approx({"step": row["step"]} | {f"train/{k}": v for k, v in expected.items()}, rel=1e-5)
+        assert row == pytest.approx(
+            {"step": row["step"]} | {f"train/{k}": v for k, v in expected.items()}, rel=1e-5
+        )
     assert len(logger.curve("val/ppl")) == 1  # the sanity check logs nothing
 
 
@@ -76,7 +78,13 @@ def test_the_other_lightning_package():
     other = pytest.importorskip("lightning.pytorch")
     methods = {k: v for k, v in vars(Module).items() if callable(v) and k != "__init__"}
     module = type("Other", (other.LightningModule,), methods)()
-    module.net, module.step, module.batches, module.lr, module.sums = Net(), on_pairs(), pairs(), 0.1, {}
+    module.net, module.step, module.batches, module.lr, module.sums = (
+        Net(),
+        on_pairs(),
+        pairs(),
+        0.1,
+        {},
+    )
     logger = Recorder()
     other.Trainer(callbacks=all_three(), logger=logger, max_epochs=1, **QUIET).fit(module)
     assert_exact(logger.last, module)
@@ -157,7 +165,9 @@ def test_validation_within_an_epoch():
 def test_validate_and_test_alone_return_the_figures():
     def run(module, callbacks):
         alone = trainer(*callbacks)
-        module.results = alone.validate(module, verbose=False)[0] | alone.test(module, verbose=False)[0]
+        module.results = (
+            alone.validate(module, verbose=False)[0] | alone.test(module, verbose=False)[0]
+        )
 
     module = twice(run)
     assert_exact(module.results, module, ["val", "test"])
@@ -238,9 +248,13 @@ def checkpointed_run(callbacks, steps, resume=None, save=None):
     """Ten steps an epoch, with a logging point every four."""
     torch.manual_seed(0)
     module = Module(Net(Attention(dropout=0)), on_labels, padded(20))
-    saving = ModelCheckpoint(".", save, every_n_train_steps=10, save_top_k=-1) if save else pl.Callback()
+    saving = (
+        ModelCheckpoint(".", save, every_n_train_steps=10, save_top_k=-1) if save else pl.Callback()
+    )
     options = {"max_steps": steps, "max_epochs": 9, "log_every_n_steps": 4}
-    run = trainer(*callbacks, saving, enable_checkpointing=bool(save), limit_val_batches=0, **options)
+    run = trainer(
+        *callbacks, saving, enable_checkpointing=bool(save), limit_val_batches=0, **options
+    )
     run.fit(module, ckpt_path=resume)
     return module
 

@@ -116,7 +116,9 @@ def test_compile_adds_no_graph_and_changes_no_weight(what, backend):
     assert graphs[0] == graphs[1] > 0
     assert_same_weights(*runs)
     assert alarms(callbacks[0].report) == []
-    assert logged["train/tokens"] == sum(int((y % 2 if what == "masked" else y > 0).sum()) for _, y in pairs(8)[:4])
+    assert logged["train/tokens"] == sum(
+        int((y % 2 if what == "masked" else y > 0).sum()) for _, y in pairs(8)[:4]
+    )
 
     sums, net = [], getattr(module.net, "_orig_mod", module.net)
     with torch.compiler.set_stance("force_eager"):
@@ -124,7 +126,9 @@ def test_compile_adds_no_graph_and_changes_no_weight(what, backend):
             y = y.masked_fill(y % 2 == 0, -100) if what == "masked" else y
             sums.append(reference(net.head(net.hidden(x)), y))
     nats, tokens = map(sum, zip(*sums, strict=True))
-    assert (logged["val/nll"], logged["val/tokens"]) == pytest.approx((nats / tokens, tokens), abs=2e-5)
+    assert (logged["val/nll"], logged["val/tokens"]) == pytest.approx(
+        (nats / tokens, tokens), abs=2e-5
+    )
 
 
 @pytest.mark.parametrize("what", [*KINDS, "module"])
@@ -141,7 +145,9 @@ def test_unshifted_labels_are_found_in_a_module_compiled_whole():
     torch.compiler.reset()
     module = compiled("module", "aot_eager")
     module.batches[:] = [(x, x) for x, _ in pairs()]
-    assert [(f.code, f.level) for f in diagnose(module).findings] == [("labels-not-shifted", "error")]
+    assert [(f.code, f.level) for f in diagnose(module).findings] == [
+        ("labels-not-shifted", "error")
+    ]
 
 
 def test_a_second_run_reuses_the_graphs():

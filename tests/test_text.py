@@ -23,7 +23,9 @@ QUICK = settings(max_examples=60, deadline=None, derandomize=True)
 
 def logged_on(rows, tokenizer, step=on_labels):
     batches = [collate([torch.tensor(row) for row in rows], left=True)] * 2
-    batches = [b | {"labels": b["labels"].where(b["attention_mask"].cumsum(1) > 1, -100)} for b in batches]
+    batches = [
+        b | {"labels": b["labels"].where(b["attention_mask"].cumsum(1) > 1, -100)} for b in batches
+    ]
     module = Module(Net(vocab=len(tokenizer)), step, batches)
     return fit(module, PerplexityMonitor(tokenizer)).last
 
@@ -33,7 +35,11 @@ def logged_on(rows, tokenizer, step=on_labels):
 def test_bits_per_byte_and_char_are_exact(build, packed):
     tokenizer = build()
     rows = [
-        [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        [
+            tokenizer.bos_token_id,
+            *tokenizer.encode(text, add_special_tokens=False),
+            tokenizer.eos_token_id,
+        ]
         for text in HARD_TEXTS
     ]
     logged = logged_on([[i for row in rows for i in row]] if packed else rows, tokenizer)
@@ -111,7 +117,11 @@ def test_ngrams_equal_nltk(train, held_out, k, lam):
     ids = [index[word] for word in theirs.vocab.lookup(held)]
     unigram = torch.tensor([theirs.score(w) for w in held[1:]], dtype=torch.float64)
     bigram = torch.tensor([*map(theirs.score, held[1:], zip(held))], dtype=torch.float64)
-    expected = {"unigram": unigram, "bigram": bigram, "interpolated": lam * bigram + (1 - lam) * unigram}
+    expected = {
+        "unigram": unigram,
+        "bigram": bigram,
+        "interpolated": lam * bigram + (1 - lam) * unigram,
+    }
     for kind, chances in (expected | {"uniform": unigram * 0 + 1 / len(index)}).items():
         torch.testing.assert_close((-ours.nats(ids, kind)).exp(), chances)
 
@@ -135,7 +145,10 @@ def test_the_monitor_draws_baselines_from_the_training_targets():
 
 @QUICK
 @given(
-    tokens=st.integers(2, 60), window=st.integers(2, 20), stride=st.integers(1, 20), bos=st.booleans()
+    tokens=st.integers(2, 60),
+    window=st.integers(3, 20),
+    stride=st.integers(1, 20),
+    bos=st.booleans(),
 )
 def test_windows_score_each_token_once_with_its_context(tokens, window, stride, bos):
     stride = min(stride, window)
@@ -148,7 +161,7 @@ def test_windows_score_each_token_once_with_its_context(tokens, window, stride, 
         places = (labels >= 0).nonzero().flatten()
         assert torch.equal(ids[places], labels[places])
         assert (ids[int(bos) : places[-1] + 1].diff() == 1).all()
-        assert number == 0 or places[0] == max(1, window - stride)
+        assert number == 0 or places[0] == max(1 + bos, window - stride)
         scored += labels[places].tolist()
     assert scored == list(range(2 - bos, tokens + 1))
 
@@ -162,7 +175,9 @@ def test_a_trainer_scores_the_windows():
 @pytest.mark.parametrize("build", [lambda: published(GPT2), lambda: published(T5), byte_fallback])
 def test_encoding_in_pieces_equals_encoding_at_once(build):
     tokenizer = build()
-    text = TEXT[:40_000] + " " * 9000 + "".join(HARD_TEXTS) * 200 + "ab" * 9000 + " </s> <|endoftext|>"
+    text = (
+        TEXT[:40_000] + " " * 9000 + "".join(HARD_TEXTS) * 200 + "ab" * 9000 + " </s> <|endoftext|>"
+    )
     pieces = [text[i : i + 5000] for i in range(0, len(text), 5000)]
     whole = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
     assert encode(pieces, tokenizer).tolist() == whole

@@ -41,7 +41,9 @@ class Run:
         return [getattr(record, kind) for record in self.records if record.HasField(kind)]
 
     def values(self, items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+        return {
+            item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items
+        }
 
     def media(self, key):
         path = [row[f"{key}.path"] for row in self.history if f"{key}.path" in row][-1]
@@ -51,7 +53,7 @@ class Run:
 @pytest.fixture(autouse=True)
 def no_run_left_open():
     yield
-    wandb.finish()
+    wandb.teardown()  # its service remembers the folder
 
 
 def test_curves_summary_and_views():
@@ -81,7 +83,9 @@ def test_curves_summary_and_views():
     x, y = map(torch.cat, zip(*module.batches[4:], strict=True))
     nats = -module.net.eval()(x).log_softmax(-1).gather(-1, y[..., None])[..., 0].mean(0).detach()
     points = {x: y for x, _, y in json.loads(run.media("val/nll_by_position_table"))["data"]}
-    assert (points[1], points[17.5]) == pytest.approx((nats[0], nats[15:19].mean()), abs=1e-5)
+    assert (points[1], points[17.5]) == pytest.approx(
+        (nats[0].item(), nats[15:19].mean().item()), abs=1e-5
+    )
     assert not list(run.files.rglob("*.html"))  # no text leaves unless asked for
 
 

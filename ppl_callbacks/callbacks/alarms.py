@@ -69,7 +69,10 @@ class PerplexityAlarms(SessionCallback):
         self._raise(self._spikes.finish())
 
     def on_scores(self, stage: str, scores: Scores) -> None:
-        (self._training if stage == "train" else self._evaluation).add(scores)
+        if stage == "train":
+            self._training.add(scores)
+        else:
+            self._evaluation.add(scores, self._training)
 
     def on_steps(self, steps: Steps) -> None:
         history = self._history
@@ -133,19 +136,17 @@ class PerplexityAlarms(SessionCallback):
         self._training.share(self.session.ranks)
 
     def saved(self) -> dict[str, Any]:
-        sketch = self._training.sketch
         return {
             "history": asdict(self._history),
             "spikes": asdict(self._spikes),
             "findings": [list(astuple(found)) for found in self.findings],
-            "counts": self._training.frequencies.counts.cpu(),
-            "slots": None if sketch is None else sketch.slots.to("cpu", copy=True),
+            "text": self._training.saved(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._history, self._spikes = History(**state["history"]), SpikeWatch(**state["spikes"])
         self.findings = [Finding(*found) for found in state["findings"]]
-        self._training = TrainingText(state["counts"], state["slots"])
+        self._training = TrainingText(**state["text"])
 
     def _judge_training(self, step: int) -> None:
         history, text, ranks = self._history, self._training, self.session.ranks

@@ -14,8 +14,8 @@ from ppl_callbacks.totals import IGNORE_INDEX
 
 SLOTS = 1 << 21
 EMPTY = torch.iinfo(torch.int32).max
-PASSAGE = 64  # n-grams judged together
-MAX_PASSAGES = 1 << 14
+PASSAGE = 128  # n-grams judged together
+MAX_PASSAGES = 1 << 13
 MIN_PASSAGES = 4
 
 
@@ -24,20 +24,38 @@ def entropy(counts: Tensor) -> float:
     return torch.special.entr(counts / counts.sum().clamp(min=1)).sum().item()
 
 
-def ngram_hashes(targets: Tensor, vocab_size: int) -> Tensor:
-    """An odd hash for the n-gram that starts at each `(rows, length)` cell; 0 where none fits.
+def short_ngram(vocab_size: int) -> int:
+    """About 128 bits' worth of ids: 8 subwords, or 21 characters or bytes."""
+    return round(128 / math.log2(max(4, vocab_size if vocab_size > 512 else min(vocab_size, 64))))
 
-    n is about 160 bits' worth of ids: 10 subwords, or 27 characters.
+
+def ngram_hashes(targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Odd hashes of the short n-gram, and the one twice as long, that start at each cell of the
+    `(rows, length)` targets; 0 where none fits.
     """
-    n = round(160 / math.log2(max(vocab_size, 4)))
-    targets = F.pad(targets, (0, n - 1), value=IGNORE_INDEX)
-    hashes, whole, covered = mix(targets), targets >= 0, 1
-    while covered < n:  # doubling takes log n passes
-        step = min(covered, n - covered)
-        hashes = hashes[:, :-step] * (0x9E3779B1 + 2 * covered) + hashes[:, step:]
-        whole = whole[:, :-step] & whole[:, step:]
-        covered += step
-    return (mix(hashes) | 1) * whole
+    n, length = short_ngram(vocab_size), targets.shape[1]
+    targets = F.pad(targets, (0, 2 * n - 1), value=IGNORE_INDEX)
+    hashes, whole, covered, found = mix(targets), targets >= 0, 1, []
+    for wanted in (n, 2 * n):
+        while covered < wanted:  # doubling takes log n passes
+            step = min(covered, wanted - covered)
+            hashes = hashes[:, :-step] * (0x9E3779B1 + 2 * covered) + hashes[:, step:]
+            whole = whole[:, :-step] & whole[:, step:]
+            covered += step
+        found.append((mix(hashes[:, :length]) | 1) * whole[:, :length])
+    return found[0], found[1]
+
+
+def telling_hashes(targets: Tensor, vocab_size: int, training_length: int) -> Tensor:
+    """The long n-grams of each row that has room for them, else the short ones.
+
+    Short ones recur by chance in a large corpus. Long ones are lost where rows are short, since
+    no n-gram spans the cut between two rows.
+    """
+    short, long = ngram_hashes(targets, vocab_size)
+    n = 2 * short_ngram(vocab_size)
+    roomy = ((long != 0).sum(1, keepdim=True) > 2 * n) & (training_length >= 3 * n)
+    return long.where(roomy, short)
 
 
 class SeenSketch:
@@ -70,13 +88,15 @@ class SeenSketch:
 class Overlap:
     """Of the `judged` n-grams in `passages` passages, how many lie in one that training met.
 
-    `copied` leaves out boilerplate, which recurs within the evaluated text itself.
+    Two of them tell of boilerplate. `copied` is `met` without what recurs in the evaluated text
+    itself, and `phrases` are the n-grams met within the other passages.
     """
 
     passages: float
     judged: float
     met: float
     copied: float
+    phrases: float
 
     @property
     def share(self) -> float | None:
@@ -91,7 +111,9 @@ class PassageSample:
         self._every, self._offered = 1, 0
 
     def add(self, hashes: Tensor) -> None:
-        passages = F.pad(hashes, (0, -hashes.shape[1] % PASSAGE)).reshape(-1, PASSAGE)
+        pieces = max(1, math.ceil(hashes.shape[1] / PASSAGE))  # of equal length, in each row
+        passages = F.pad(hashes, (0, -hashes.shape[1] % pieces)).reshape(len(hashes) * pieces, -1)
+        passages = F.pad(passages, (0, PASSAGE - passages.shape[1]))
         self._kept = torch.cat([self._kept, passages[-self._offered % self._every :: self._every]])
         self._offered += len(passages)
         while len(self._kept) > MAX_PASSAGES:  # by thirds, so as not to lock on to a row's length
@@ -103,14 +125,9 @@ class PassageSample:
         _, which, counts = self._kept.unique(return_inverse=True, return_counts=True)
         weight, judged = (self._kept != 0).sum(1) * told.any(1), told.sum(1)
 
-        def weight_of(found: Tensor) -> Tensor:
-            # A third is enough: where training cut its rows, the copy's n-grams were never whole.
-            return (weight * (3 * found.sum(1) >= judged)).sum()
-
-        sums = [
-            told.any(1).sum(),
-            weight.sum(),
-            weight_of(met),
-            weight_of(met & (counts[which] <= 2)),
-        ]
-        return [float(value * self._every) if i else float(value) for i, value in enumerate(sums)]
+        # A third is enough: where training cut its rows, the copy's n-grams were never whole.
+        copies = 3 * met.sum(1) >= judged
+        rare_copies = 3 * (met & (counts[which] <= 2)).sum(1) >= judged
+        phrases = weight * ~copies * met.sum(1) / judged.clamp(min=1)
+        sums = [weight.sum(), (weight * copies).sum(), (weight * rare_copies).sum(), phrases.sum()]
+        return [float(told.any(1).sum()), *(float(value) * self._every for value in sums)]

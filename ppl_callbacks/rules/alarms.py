@@ -13,7 +13,7 @@ from ppl_callbacks.totals import Totals
 CODES = ("collapse", "spike", "non-finite", "stalled", "overfit", "val-in-train")
 COLLAPSE_NLL = 0.35  # perplexity 1.42; good models of source code stay above it
 STALL_STEPS = 500
-COPIED_SHARE = 0.05
+COPIED_SHARE = 0.06
 
 
 def collapse(totals: Totals, entropy: float, text: str, seen: float | None) -> Finding | None:
@@ -60,7 +60,7 @@ def flat(losses: Sequence[float]) -> bool:
     half = len(losses) // 2
     later = fmean(losses[half:])
     variance = fmean([(x - later) ** 2 for x in losses[half:]])
-    return fmean(losses[:half]) - later < max(0.01, 2 * math.sqrt(2 * variance / half))
+    return fmean(losses[:half]) - later < max(0.01, math.sqrt(2 * variance / half))
 
 
 def stalled(step: int, losses: Sequence[float], entropy: float) -> Finding | None:
@@ -108,9 +108,13 @@ def memorised(step: int, totals: Totals, seen: float) -> Finding:
 
 
 def val_in_train(overlap: Overlap, stage: str) -> Finding | None:
-    if overlap.share is None or overlap.copied < COPIED_SHARE * overlap.judged:
+    if overlap.share is None:
         return None
-    if overlap.passages * overlap.copied / overlap.judged < 3:  # too few to be more than chance
+    # Text that repeats itself, or shares many phrases, will share whole passages innocently too.
+    copied = overlap.copied / overlap.judged
+    boilerplate = (2 * (overlap.met - overlap.copied) + 5 * overlap.phrases) / overlap.judged
+    stands_out = copied > COPIED_SHARE + boilerplate and copied * overlap.passages >= 2
+    if not stands_out and overlap.share < 0.85:
         return None
     return finding(
         "val-in-train", "warning",

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ppl_callbacks.capture.scores import Scores
-from ppl_callbacks.evidence.seen import Overlap, PassageSample, SeenSketch, entropy, ngram_hashes
+from ppl_callbacks.evidence.seen import (
+    Overlap,
+    PassageSample,
+    SeenSketch,
+    entropy,
+    ngram_hashes,
+    telling_hashes,
+)
 from ppl_callbacks.ranks import Ranks
 
 
@@ -32,34 +41,40 @@ class Frequencies:
 
 
 class TrainingText:
-    """The frequencies and n-grams met in training.
+    """The frequencies and n-grams met in training, in rows of up to `length`.
 
     While `doubting`, each step's n-grams are also looked up, to tell new text from a repeat.
     """
 
-    def __init__(self, counts: Tensor | None = None, slots: Tensor | None = None) -> None:
-        self.frequencies = Frequencies(counts)
+    def __init__(
+        self, counts: Tensor | None = None, slots: Tensor | None = None, length: int = 0
+    ) -> None:
+        self.frequencies, self.length = Frequencies(counts), length
         self.sketch = None if slots is None else SeenSketch(slots.clone())
         self.doubting = False
-        self._met_and_told: list[Tensor] = []
+        self._met_and_told = torch.zeros(2, dtype=torch.int64)
         self._shared = True  # whether every rank holds the same sketch
+
+    def saved(self) -> dict[str, Any]:
+        slots = None if self.sketch is None else self.sketch.slots.to("cpu", copy=True)
+        return {"counts": self.frequencies.counts.cpu(), "slots": slots, "length": self.length}
 
     def start(self, device: torch.device) -> None:
         """Before training, on every rank."""
-        slots = None if self.sketch is None else self.sketch.slots
-        self.sketch = SeenSketch(slots)
+        self.sketch = self.sketch or SeenSketch()
         self.sketch.slots = self.sketch.slots.to(device, copy=True)
         self.frequencies.counts = self.frequencies.counts.to(device)
+        self._met_and_told = self._met_and_told.to(device)
 
     def add(self, scores: Scores) -> None:
         self.frequencies.add(scores)
+        self.length = max(self.length, scores.targets.shape[1])
         if self.sketch is not None:
-            hashes = ngram_hashes(scores.targets, scores.vocab_size)
+            short, long = ngram_hashes(scores.targets, scores.vocab_size)
             if self.doubting:
-                self._met_and_told = [
-                    sum(self._met_and_told, torch.stack(self.sketch.look_up(hashes)).sum((1, 2)))
-                ]
-            self.sketch.add(hashes)
+                found = torch.stack(self.sketch.look_up(short)).sum((1, 2))
+                self._met_and_told = self._met_and_told + found
+            self.sketch.add(torch.stack([short, long]))
 
     def changed(self) -> None:
         self._shared = False
@@ -73,10 +88,9 @@ class TrainingText:
 
     def repeated(self, ranks: Ranks) -> float | None:
         """The share of the text since last asked that training had met before."""
-        ours, self._met_and_told = [x.tolist() for x in self._met_and_told], []
-        found = [pair for rank in ranks.gather_objects(ours) for pair in rank]
-        told = sum(told for _, told in found)
-        return sum(met for met, _ in found) / told if told >= 8 else None
+        ours, self._met_and_told = self._met_and_told.tolist(), self._met_and_told * 0
+        met, told = map(sum, zip(*ranks.gather_objects(ours), strict=True))
+        return met / told if told >= 8 else None
 
 
 class EvaluationText:
@@ -86,15 +100,17 @@ class EvaluationText:
         self.frequencies = Frequencies()
         self._sample: PassageSample | None = None
 
-    def add(self, scores: Scores) -> None:
+    def add(self, scores: Scores, training: TrainingText) -> None:
         self.frequencies.add(scores)
+        if training.sketch is None:
+            return
         self._sample = self._sample or PassageSample(scores.targets.device)
-        self._sample.add(ngram_hashes(scores.targets, scores.vocab_size))
+        self._sample.add(telling_hashes(scores.targets, scores.vocab_size, training.length))
 
     def overlap(self, training: TrainingText, ranks: Ranks) -> Overlap | None:
         if training.sketch is None:
             return None
         training.share(ranks)
         training.sketch.slots = training.sketch.slots.to(ranks.device)
-        ours = self._sample.overlap(training.sketch) if self._sample else [0.0] * 4
+        ours = self._sample.overlap(training.sketch) if self._sample else [0.0] * 5
         return Overlap(*map(sum, zip(*ranks.gather_objects(ours), strict=True)))

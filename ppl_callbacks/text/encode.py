@@ -42,7 +42,8 @@ def encode(pieces: Iterable[str], tokenizer: Any) -> Tensor:
             [i for i, token in enumerate(reading) if middle[0] <= token[1] < middle[1]]
             for reading in (tokens, tail)
         )
-        if ours and [tokens[i] for i in ours] == [tail[i] for i in theirs]:
+        varied = len({tokens[i][0] for i in ours}) > 4  # in a run, the far end decides the tokens
+        if varied and [tokens[i] for i in ours] == [tail[i] for i in theirs]:
             ids.extend(token for token, _, _ in tokens[done : ours[0]])
             text, start, done = text[cut - start :], cut, theirs[0]
     ids.extend(token for token, _, _ in spans(text, start)[done:])

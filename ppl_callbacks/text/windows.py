@@ -37,7 +37,7 @@ class SlidingWindows(Dataset[dict[str, Tensor]]):
             shape = tuple(self.ids.shape)
             raise ValueError(f"Expected one row of at least two token ids, but got shape {shape}.")
         self._span = window - (bos is not None)  # tokens of the text in each window
-        self._advance = min(self.stride, window - 1)  # a window's first position is never scored
+        self._advance = min(self.stride, self._span - 1)  # one token of the text is always context
 
     def __len__(self) -> int:
         return 1 + max(0, math.ceil((len(self.ids) - self._span) / self._advance))
@@ -56,8 +56,8 @@ class SlidingWindows(Dataset[dict[str, Tensor]]):
 
 def check_window(window: int, stride: int | None) -> int:
     """The stride, half the window unless given."""
-    if window < 2:
-        raise ValueError(f"The window must hold at least 2 tokens, but it is {window}.")
+    if window < 3:
+        raise ValueError(f"The window must hold at least 3 tokens, but it is {window}.")
     if stride is not None and not 1 <= stride <= window:
         raise ValueError(
             f"The stride must be from 1 to the window ({window}), but it is {stride}. "

@@ -1,0 +1,112 @@
+"""The commands and the import, each beside its peer.
+
+python benchmarks/commands.py [TEXT.txt]    (default: Python's own help topics)
+"""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers as hf
+from common import DEVICE, hardware, race, speedup
+from nltk import lm
+from nltk.util import everygrams
+
+from ppl_callbacks.cli import main as command
+
+MODEL = "distilbert/distilgpt2"
+
+
+def quietly(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        assert command([*map(str, arguments)]) == 0
+
+
+def plain_loop(path, window=1024, stride=512):
+    """The transformers guide's method: each whole window through the model's own loss."""
+    model = hf.AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE)
+    ids = hf.AutoTokenizer.from_pretrained(MODEL)(path.read_text(), return_tensors="pt").input_ids
+    done = 0
+    for start in range(0, ids.shape[1], stride):
+        inputs = ids[:, start : start + window].to(DEVICE)
+        labels = inputs.clone()
+        labels[:, : done - start] = -100
+        with torch.no_grad():
+            model(inputs, labels=labels).loss.item()
+        if (done := start + window) >= ids.shape[1]:
+            break
+
+
+def nltk_baselines(train, held_out, split):
+    """A bigram model that scores both texts, as a unigram and as a bigram."""
+    texts = [split(path.read_text()) for path in (train, held_out)]
+    model = lm.Lidstone(0.01, 2)
+    model.fit([everygrams(texts[0], max_len=2)], texts[0])
+    for text in texts:
+        model.perplexity(zip(text[1:]))
+        model.perplexity(zip(text, text[1:], strict=False))  # noqa: RUF007
+
+
+def peak_megabytes(*arguments):
+    program = "import sys; from ppl_callbacks.cli import main; sys.exit(main())"
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    child = subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], **silent)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / 1024
+
+
+def main(folder):
+    print(hardware())
+    hf.logging.disable_progress_bar()
+    text = Path(sys.argv[1]).read_text() if sys.argv[1:] else "\n".join(topics.values())
+    cut = len(text) * 9 // 10
+    parts = {
+        "train": text[:cut],
+        "held": text[cut:],
+        "short": text[:12_000],
+        "once": text,
+        "tenfold": text * 10,
+    }
+    for name, part in parts.items():
+        (folder / name).write_text(part)
+    train, held, short, once, tenfold = (folder / name for name in parts)
+
+    for unit, split in (("words", str.split), ("chars", list)):
+        theirs = lambda split=split: nltk_baselines(train, held, split)  # noqa: E731
+        ours = lambda u=unit: quietly(
+            "baseline", "--train", train, "--text", held, "--tokenizer", u
+        )  # noqa: E731
+        print(f"baseline, {unit}, against NLTK: {speedup(*race({0: theirs, 1: ours}, 3).values())}")
+
+    racers = {
+        0: lambda: plain_loop(short),
+        1: lambda: quietly("eval", "--model", MODEL, "--text", short),
+    }
+    print(f"eval against the plain loop: {speedup(*race(racers, 3).values())}")
+
+    tiny, tokenizer = folder / "tiny", hf.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = tokenizer.train_new_from_iterator([text], 1000, show_progress=False)
+    config = hf.GPT2Config(vocab_size=1000, n_embd=16, n_layer=1, n_head=1, n_positions=128)
+    tokenizer.save_pretrained(tiny), hf.GPT2LMHeadModel(config).save_pretrained(tiny)
+    peaks = [peak_megabytes("eval", "--model", tiny, "--text", path) for path in (once, tenfold)]
+    ids = 9 * 4 * len(tokenizer.encode(text)) / 2**20
+    print(
+        f"eval's peak: {peaks[0]:.0f} MB, and {peaks[1]:.0f} on ten times the text ({ids:.0f} more of ids)"
+    )
+
+    imports = ["torch", "ppl_callbacks", "pytorch_lightning", "ppl_callbacks.callbacks.monitor"]
+    start = {x: lambda x=x: subprocess.run([sys.executable, "-c", f"import {x}"]) for x in imports}
+    for name, seconds in race(start, 5).items():
+        print(f"import {name}: {min(seconds):.2f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
