@@ -2,7 +2,7 @@
 
 python benchmarks/alarms.py PROSE.txt OTHER_PROSE.txt [--seed N]
 
-Source code with boilerplate comes from the installed torchmetrics.
+The source code is Python's standard library, with a licence header put on each file.
 """
 
 import argparse
@@ -10,12 +10,12 @@ import contextlib
 import io
 import math
 import random
+import sysconfig
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-import torchmetrics
 import transformers as hf
 from common import QUIET
 from pytorch_lightning.callbacks import SpikeDetection
@@ -25,6 +25,9 @@ from torch.utils.data import DataLoader
 from ppl_callbacks import PerplexityAlarms
 
 STEPS = 600
+HEADER = "".join(
+    f"# Clause {n}: this file may be used only under the terms of its licence.\n" for n in range(12)
+)
 SCHEDULES = {
     "constant": lambda step: 1.0,
     "warm-up": lambda step: min(1.0, (step + 1) / 200),
@@ -85,10 +88,10 @@ def main():
     parser.add_argument("prose", type=Path, nargs=2)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    files = sorted(Path(torchmetrics.__file__).parent.rglob("*.py"))
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     random.Random(0).shuffle(files)
     texts = [path.read_text(encoding="utf-8") for path in args.prose]
-    texts.append("".join(path.read_text(encoding="utf-8") for path in files)[:1_500_000])
+    texts.append("".join(HEADER + path.read_text(encoding="utf-8") for path in files)[:1_500_000])
     bpe = ByteLevelBPETokenizer()
     bpe.train_from_iterator(texts, 1024, show_progress=False)
     encoded = {

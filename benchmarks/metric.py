@@ -1,5 +1,6 @@
 """`Perplexity` beside torchmetrics, torcheval and F.cross_entropy."""
 
+from functools import partial
 from statistics import geometric_mean, median
 
 import torch
@@ -54,10 +55,10 @@ def main():
         row(shape, torch.float32)
     for shape, calls in ((SMALL[0], 50), (LARGE[0], 1)):
         (ours, stock, logits, targets), _ = contenders(shape, torch.float32)
-        racers = {m: lambda m=m, z=logits, y=targets: m(z, y) for m in (stock, ours)}
+        racers = {i: partial(metric, logits, targets) for i, metric in enumerate((stock, ours))}
         print(f"forward, {shape}: {speedup(*race(racers, 9, calls).values())}")
     stock.compute_with_cache = False
-    print(f"compute: {speedup(*race({m: m.compute for m in (stock, ours)}, 9, 50).values())}")
+    print(f"compute: {speedup(*race({0: stock.compute, 1: ours.compute}, 9, 50).values())}")
 
 
 if __name__ == "__main__":

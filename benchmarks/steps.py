@@ -39,6 +39,7 @@ BOTH = (StepZeroCheck, PerplexityMonitor)
 SET_UPS = {  # the callbacks, and how the step is written
     "bare": ((), "plain"),
     "bare again (the noise)": ((), "plain"),
+    "two empty callbacks (the floor)": ((pl.Callback, pl.Callback), "plain"),
     "StepZeroCheck": ((StepZeroCheck,), "plain"),
     "PerplexityMonitor": ((PerplexityMonitor,), "plain"),
     "both": (BOTH, "plain"),
@@ -47,6 +48,8 @@ SET_UPS = {  # the callbacks, and how the step is written
     "both, record_logits": (BOTH, "record_logits"),
     "bare smoothing": ((), "smoothing"),
     "both, label smoothing": (BOTH, "smoothing"),
+    "bare labels": ((), "labels"),
+    "both, labels= and self.log": (BOTH, "labels"),
     "torchmetrics in the step": ((), "torchmetrics"),
 }
 
@@ -58,6 +61,10 @@ class Module(pl.LightningModule):
         self.stock = torchmetrics.text.Perplexity()
 
     def training_step(self, ids, batch_idx):
+        if self.style == "labels":
+            loss = self.net(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
+            self.log("loss", loss)
+            return loss
         logits, targets = self.net(ids[:, :-1], use_cache=False).logits, ids[:, 1:]
         smoothing = 0.1 * (self.style == "smoothing")
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=smoothing)
@@ -136,7 +143,7 @@ def main(model, stage):
     step = statistics.median(times["bare"])
     print(f"{model}, {stage}: {step * 1e3:.1f} ms a step")
     for name, (_, style) in SET_UPS.items():
-        if name != (bare := "bare smoothing" if style == "smoothing" else "bare"):
+        if name != (bare := f"bare {style}" if f"bare {style}" in SET_UPS else "bare"):
             print(f"  {name}: {added(times[name], times[bare])}")
     if stage == "fit":
         print(f"  step zero, once: {times['StepZeroCheck'][0] / step - 1:.1f} steps")

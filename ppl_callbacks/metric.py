@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, text
 
-from ppl_callbacks.nll import check_aligned, out_of_range, stray_id, token_nll
+from ppl_callbacks.nll import check_aligned, cpu_totals, out_of_range, stray_id, token_nll
 from ppl_callbacks.ranks import all_gather
 from ppl_callbacks.tensors import as_float64
 from ppl_callbacks.totals import IGNORE_INDEX, Totals
@@ -43,14 +43,13 @@ class Perplexity(text.Perplexity):
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
         check_aligned(logits, targets)
-        targets, classes = targets.long(), logits.shape[-1]
-        scored, state = targets != self.ignore_index, getattr(self, self._state)
-        nats = token_nll(logits, targets, self.ignore_index)
-        if logits.is_cpu:  # reading is free here, and quicker than more ops
-            sums = (nats.sum(dtype=torch.float64).item(), scored.count_nonzero().item(), 0, 0)
-            batch = torch.tensor(sums, dtype=torch.float64, device=state.device)
+        targets, state = targets.long(), self.__dict__[self._state]
+        if logits.is_cpu and not torch.compiler.is_compiling():
+            batch = state.new_tensor((*cpu_totals(logits, targets, self.ignore_index), 0, 0))
             state = state + batch
         else:
+            nats = token_nll(logits, targets, self.ignore_index)
+            scored, classes = targets != self.ignore_index, logits.shape[-1]
             stray = stray_id(targets * scored, classes)
             counts = torch.stack([scored.sum(), stray, (stray != 0) * classes])
             batch = torch.cat([as_float64(nats).sum()[None], as_float64(counts)])

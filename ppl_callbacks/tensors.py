@@ -17,12 +17,12 @@ def as_float64(tensor: Tensor) -> Tensor:
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor, told without importing that slow module."""
-    return hasattr(tensor, "full_tensor")
+    return type(tensor) is not Tensor and hasattr(tensor, "full_tensor")
 
 
 def local(tensor: Tensor) -> Tensor:
     """The whole of a DTensor as a plain tensor: free if replicated, a collective if sharded."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def mix(values: Tensor) -> Tensor:

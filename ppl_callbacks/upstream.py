@@ -38,6 +38,25 @@ def top_function_mode() -> Any:
     return getattr(torch.overrides, "_get_current_function_mode", object)()
 
 
+class PreHooks:
+    """Forward pre-hooks that come and go in every step, at a tenth of the public call's cost."""
+
+    def __init__(self) -> None:
+        self._tables: list[dict[Any, Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._tables)
+
+    def add(self, module: Any, hook: Callable[..., None]) -> None:
+        if (table := vars(module).get("_forward_pre_hooks")) is not None:
+            table[id(self)] = hook
+            self._tables.append(table)
+
+    def clear(self) -> None:
+        while self._tables:
+            self._tables.pop().pop(id(self), None)
+
+
 def running_modules() -> Iterator[ModuleCall]:
     """The module calls that the user's step is inside just now, innermost first."""
     frame: Any = sys._getframe(1)

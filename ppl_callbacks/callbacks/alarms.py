@@ -104,15 +104,11 @@ class PerplexityAlarms(SessionCallback):
         text, self._evaluation = self._evaluation, EvaluationText()
         if not totals.tokens:
             return {}
-        logged, seen = {}, None
-        if (overlap := text.overlap(self._training, session.ranks)) is not None:
-            if (seen := overlap.share) is not None:
-                logged[f"{stage}/seen_in_train"] = seen
-                self._episode(f"val-in-train {stage}", alarms.val_in_train(overlap, stage))
-            else:
-                session.notices.once(
-                    f"no {stage}/seen_in_train: too few unbroken runs of scored tokens to judge."
-                )
+        logged, overlap = {}, text.overlap(self._training, session.ranks)
+        seen = None if overlap is None else overlap.share
+        if overlap is not None and seen is not None:
+            logged[f"{stage}/seen_in_train"] = seen
+            self._episode(f"val-in-train {stage}", alarms.val_in_train(overlap, stage))
         broken = None
         if not math.isfinite(totals.nats):
             rank = int(whole.sums[:, 0].isfinite().int().argmin())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ class SessionCallback(Listener, Callback):
 
     _driven: Session | None = None
 
-    @property
+    @cached_property  # Lightning asks in every hook
     def state_key(self) -> str:
         return f"ppl_callbacks.{type(self).__name__}"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl_callbacks import upstream
 from ppl_callbacks.callbacks import lightning
 from ppl_callbacks.callbacks.listener import Listener
-from ppl_callbacks.capture.scores import Scores
+from ppl_callbacks.capture.scores import Captured, Scores
 from ppl_callbacks.capture.select import ADD_THE_LINE
 from ppl_callbacks.capture.steps import Capture, Step
 from ppl_callbacks.capture.survey import Survey
@@ -105,7 +105,7 @@ class Session:
         if not self._tallying:
             return self.capture.close()
         trainer, step = self.trainer, self.step
-        self._training.add(step, self._scores("train", self.capture.step(batch), batch, None))
+        self._training.add(step, self._captured("train", self.capture.step(batch), batch))
         every = trainer.log_every_n_steps
         # Not Lightning's `should_update_logs`, which can differ between ranks.
         if every and (step + 1) % every == 0 and not upstream.is_accumulating(trainer):
@@ -141,10 +141,9 @@ class Session:
         if not self._tallying or stage == "sanity":
             return self.capture.close()
         passes = self._passes or self._start_evaluation(side_by_side=loader < 0)
-        batch_size = getattr(list(self._loaders.values())[max(loader, 0)], "batch_size", None)
-        scores = self._scores(stage, self.capture.step(batch, like="train"), batch, batch_size)
-        if scores is not None:
-            passes[max(loader, 0)].add(scores, batch_index)
+        step, index = self.capture.step(batch, like="train"), max(loader, 0)
+        if captured := self._captured(stage, step, batch, [*self._loaders.values()][index]):
+            passes[index].add(captured, batch_index)
         return None
 
     def pool_evaluation(self) -> None:
@@ -202,18 +201,19 @@ class Session:
                 return survey
         return None
 
-    def _scores(self, stage: str, step: Step, batch: Any, batch_size: int | None) -> Scores | None:
-        scores = None
+    def _captured(self, stage: str, step: Step, batch: Any, loader: Any = None) -> Captured | None:
+        captured = None
         if step.refusal is None:
-            scores = self.capture.scores(step, batch, batch_size, self._with_previous)
-        if scores is not None or stage not in self._refusals:
+            captured = self.capture.in_rows(step, batch, loader, self._with_previous)
+        if captured is not None or stage not in self._refusals:
             self._refusals[stage] = step.refusal
         self.capture.close()
-        return scores
+        return captured
 
     def _explain_silence(self, stage: str) -> None:
         if reason := self._refusals.get(stage):
-            self.notices.once(f"no {stage} perplexity, because {reason}. {ADD_THE_LINE}", reason)
+            stages = " or ".join(name for name, why in self._refusals.items() if why == reason)
+            self.notices.once(f"no {stages} perplexity, because {reason}. {ADD_THE_LINE}", reason)
 
     def _pool(self, tallies: Sequence[EvaluationTally]) -> list[Any]:
         """The one collective: the training steps so far, and an evaluation pass if one ends."""

@@ -131,7 +131,8 @@ class Loss:
 
 def flat_targets(targets: Tensor, ignore_index: int) -> Tensor:
     """A copy, since users may write over theirs, with -100 as the only mark for "ignored"."""
-    flat = local(targets).reshape(-1).to(torch.int64, copy=True)
+    flat = local(targets) if targets.ndim == 1 else local(targets).reshape(-1)
+    flat = flat.clone() if flat.dtype == torch.int64 else flat.long()
     return flat if ignore_index == IGNORE_INDEX else flat.masked_fill_(flat == ignore_index, -100)
 
 
@@ -155,5 +156,6 @@ def run(
     targets = flat_targets(loss.targets, loss.ignore_index)
     if nats is None:
         nats, reduction = loss.token_nats(targets), "none"
-    nats = local(nats.detach()).flatten() if reduction == "none" else local(nats)
+    nats = local(nats.detach() if nats.requires_grad else nats)
+    nats = nats.flatten() if reduction == "none" and nats.ndim != 1 else nats
     return result, Call(targets, nats, reduction, loss.classes, result.requires_grad)

@@ -90,22 +90,44 @@ class RowPlan:
         return ids if total in (rows * (width - self.slack), rows * self.length) and total else None
 
 
-def scores_of(
-    calls: list[Call], plan: RowPlan | None, batch: Any, per_token: bool, with_previous: bool
-) -> Scores:
-    ids = plan.ids(batch, sum(call.targets.numel() for call in calls)) if plan else None
-    rows, order = (1, "rows") if plan is None or ids is None else (ids.shape[0], plan.order)
-    if order == "chunks" and any(call.targets.numel() % rows for call in calls):
-        ids, rows, order = None, 1, "rows"
-    targets = arrange([call.targets for call in calls], rows, order)
-    per_token = per_token and all(call.reduction == "none" for call in calls)
-    tokens = None
-    if per_token:
-        nats = arrange([call.nats for call in calls], rows, order)
-    else:
-        nats, tokens = total(calls)
-    previous = None
-    if with_previous and plan is not None and ids is not None and plan.shift > 0:
-        previous = ids[:, plan.shift - 1 :].to(targets)
-        previous = F.pad(previous, (0, targets.shape[1] - previous.shape[1])).clone()
-    return Scores(targets, nats, calls[0].classes, per_token, ids is not None, previous, tokens)
+@dataclass(slots=True)
+class Captured:
+    """A step's calls and how they fall into rows. Making `Scores` of them can wait."""
+
+    calls: list[Call]
+    per_token: bool
+    rows: int | None = None
+    order: Order = "rows"
+    previous: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls,
+        calls: list[Call],
+        plan: RowPlan | None,
+        batch: Any,
+        per_token: bool,
+        with_previous: bool,
+    ) -> Captured:
+        sizes = [call.targets.numel() for call in calls]
+        ids = plan.ids(batch, sum(sizes)) if plan else None
+        if plan is None or ids is None:
+            return cls(calls, per_token)
+        rows = ids.shape[0]
+        if plan.order == "chunks" and any(size % rows for size in sizes):
+            return cls(calls, per_token)
+        previous = ids[:, plan.shift - 1 :].clone() if with_previous and plan.shift > 0 else None
+        return cls(calls, per_token, rows, plan.order, previous)
+
+    def scores(self) -> Scores:
+        calls, rows, previous = self.calls, self.rows or 1, self.previous
+        targets = arrange([call.targets for call in calls], rows, self.order)
+        per_token = self.per_token and all(call.reduction == "none" for call in calls)
+        if per_token:
+            nats, tokens = arrange([call.nats for call in calls], rows, self.order), None
+        else:
+            nats, tokens = total(calls)
+        if previous is not None:
+            previous = F.pad(previous.to(targets), (0, targets.shape[1] - previous.shape[1]))
+        in_rows = self.rows is not None
+        return Scores(targets, nats, calls[0].classes, per_token, in_rows, previous, tokens)

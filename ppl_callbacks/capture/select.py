@@ -39,6 +39,9 @@ class Choice:
     sums: tuple[bool, ...] | None = None
     refusal: str | None = None
 
+    def takes_alone(self, call: Call) -> bool:
+        return call.classes == self.classes and self.calls is None and self.refusal is None
+
     def fits(self, calls: Sequence[Call], uses: Sequence[Use]) -> bool:
         ours = sum(call.classes == self.classes for call in calls)
         same_calls = self.calls is None or len(self.calls) == ours

@@ -13,7 +13,7 @@ from ppl_callbacks import upstream
 from ppl_callbacks.capture import record
 from ppl_callbacks.capture.calls import Call
 from ppl_callbacks.capture.masks import Use
-from ppl_callbacks.capture.scores import RowPlan, Scores, batch_tensors, scores_of
+from ppl_callbacks.capture.scores import Captured, RowPlan, batch_tensors
 from ppl_callbacks.capture.select import NO_LOSS, Choice, choose
 from ppl_callbacks.capture.survey import Lookup, Survey
 from ppl_callbacks.capture.watcher import Tracing, Watcher
@@ -36,9 +36,10 @@ class Plan:
     choice: Choice | None = None
     rows: RowPlan | None = None
     rows_tried: bool = False
+    skips: bool = False  # whether there is anything between them
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """The calls of a step that count, by the `id` under which its survey knows them."""
 
@@ -60,9 +61,9 @@ class Capture:
         self._watcher = Watcher()
         self._plans: dict[Hashable, Plan] = {}
         self._plan = Plan()
-        self._handles: list[Any] = []
+        self._hooks = upstream.PreHooks()
         self._spies = ExitStack()
-        self._on = self._entered = self.compiled = self.is_open = False
+        self._on = self.compiled = self.is_open = False
         self._traces = 0
 
     def open(self, kind: Hashable, per_token: bool, survey: Survey | None = None) -> None:
@@ -89,19 +90,16 @@ class Capture:
         return self.compiled or Tracing.count != self._traces
 
     def resume(self) -> None:
-        if not self.is_open or self._on or self._handles:
+        if not self.is_open or self._on or self._hooks:
             return
         plan = self._plan
-        if plan.entry is not None and self._watcher.survey is None and not self.compiled:
-            self._handles = [plan.entry.register_forward_pre_hook(self._skip_the_body)]
-            self._handles += [m.register_forward_pre_hook(self._switch_on) for m in plan.anchors]
-        self._entered = False
         self._switch_on()
+        if plan.skips and self._watcher.survey is None and not self.compiled:
+            self._hooks.add(plan.entry, self._skip_the_body)
 
     def pause(self) -> None:
         """Stop watching, before a backward pass that may run the loss again."""
-        while self._handles:
-            self._handles.pop().remove()
+        self._hooks.clear()
         if self._on:
             self._on = False
             self._watcher.__exit__(None, None, None)
@@ -114,9 +112,10 @@ class Capture:
                 COMPILED_KINDS.add(self._kind())
             if (survey := self._watcher.survey) is not None:
                 self._spies.close()
-                self._plan.entry = survey.first_leaf
-                self._plan.anchors |= set(survey.last_leaves)
-                self._plan.surveys += 1
+                plan = self._plan
+                plan.entry, plan.surveys = survey.first_leaf, plan.surveys + 1
+                plan.anchors |= set(survey.last_leaves)
+                plan.skips = plan.entry is not None and plan.entry not in plan.anchors
             self._watcher.reset()
             record.listening, self.is_open = None, False
 
@@ -124,6 +123,9 @@ class Capture:
         """The open step so far. Where it cannot be told apart, it is read `like` another kind."""
         self.pause()
         plan, survey, events = self._plan, self._watcher.survey, self._watcher.events()
+        only = events[0] if len(events) == 1 and survey is None else None
+        if isinstance(only, Call) and plan.choice and plan.choice.takes_alone(only):
+            return Step({id(only): only}, [], False, None, None)  # the usual step, quickly
         calls = [event for event in events if isinstance(event, Call)]
         calls = [call for call in calls if call.recorded] or calls
         uses = [event for event in events if isinstance(event, Use)]
@@ -150,24 +152,26 @@ class Capture:
         chosen = plan.choice.apply(calls, uses)
         return Step(chosen, lookups, spliced, survey, plan.choice.refusal if chosen else NO_LOSS)
 
-    def scores(self, step: Step, batch: Any, batch_size: int | None, with_previous: bool) -> Scores:
+    def in_rows(self, step: Step, batch: Any, loader: Any, with_previous: bool) -> Captured:
         plan, calls = self._plan, list(step.calls.values())
         if not plan.rows_tried:
-            plan.rows = RowPlan.learn(calls, batch, batch_size)
+            plan.rows = RowPlan.learn(calls, batch, getattr(loader, "batch_size", None))
             plan.rows_tried = any(bool((call.targets >= 0).any()) for call in calls)
-        return scores_of(calls, plan.rows, batch, self._watcher.per_token, with_previous)
+        return Captured.of(calls, plan.rows, batch, self._watcher.per_token, with_previous)
 
     @upstream.never_compiled_alone
     def _switch_on(self, *_: Any) -> None:
         if not self._on:
+            self._hooks.clear()
             self._on = True
             self._watcher.__enter__()
 
     @upstream.never_compiled_alone
     def _skip_the_body(self, *_: Any) -> None:
-        if not self._entered and upstream.top_function_mode() is self._watcher:
-            self._on, self._entered = False, True
-            self._watcher.__exit__(None, None, None)
+        if upstream.top_function_mode() is self._watcher:
+            self.pause()
+            for anchor in self._plan.anchors:
+                self._hooks.add(anchor, self._switch_on)
 
     def _kind(self) -> frozenset[type]:
         return frozenset(map(type, self.module.modules()))

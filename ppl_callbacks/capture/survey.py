@@ -110,6 +110,7 @@ class Survey:
     details: dict[int, Detail] = field(default_factory=dict)
     unnormalised: set[int] = field(default_factory=set)  # `nll_loss` calls on something else
     heads: dict[int, Tensor | Port | None] = field(default_factory=dict)  # by output width
+    last_states: Tensor | None = None  # with `detach_lookups`: the last vectors, one for each id
     network: NetworkCall | None = None
     spliced: bool = False
     communicates: bool = False
@@ -159,6 +160,9 @@ class Survey:
                 self._picks.append((result, args[1]))
         else:
             self.spliced |= is_splice(func, result)
+        if self.detach_lookups and self.lookups and isinstance(result, Tensor):
+            if result.requires_grad and result.shape[:-1] == self.lookups[0].ids.shape:
+                self.last_states = result
         return result
 
     def called(self, call: upstream.ModuleCall) -> None:

@@ -20,6 +20,8 @@ from ppl_callbacks.upstream import never_compiled_alone, runs_while_tracing
 LOSSES = (F.cross_entropy, F.nll_loss, calls.LINEAR_CROSS_ENTROPY)
 LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, Tensor.log_softmax)
 
+WATCHED = {*LOSSES, *LOG_SOFTMAX}
+
 Event = Call | Use | Lookup | str
 
 
@@ -66,8 +68,10 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        kwargs, compiling = kwargs or {}, torch.compiler.is_compiling()
+        if not (compiling or self._following or self.survey or func in WATCHED):
+            return func(*args, **kwargs)
+        if compiling:
             _note_tracing()
             if func in LOOKUPS and (lookup := lookup_of(func, args)) is not None:
                 self.note(lookup)
@@ -80,7 +84,7 @@ class Watcher(TorchFunctionMode):
             self._follow(func, args, kwargs, result)
         if func in LOG_SOFTMAX and args and result.dtype not in calls.FULL_PRECISION:
             self._softmaxed = (args[0].detach(), result.detach())
-        if torch.compiler.is_compiling():
+        if compiling:
             if is_splice(func, result):
                 self.note("splice")
         elif self.survey is not None:

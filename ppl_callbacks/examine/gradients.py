@@ -75,7 +75,8 @@ def by_replay(
         with torch.autocast(device, network.autocast, network.autocast is not None), watcher:
             outputs = network.module(*args, **kwargs)
         ports = [x.port for x in survey.lookups if x.port and torch.equal(x.ids.cpu(), wanted)]
-        candidates = [survey.heads.get(classes), *(tensor for _, tensor in batch_tensors(outputs))]
+        returned = [tensor for _, tensor in batch_tensors(outputs)]
+        candidates = [survey.heads.get(classes), *returned, survey.last_states]
         states = [t for t in candidates if isinstance(t, Tensor) and t.requires_grad and t.ndim > 1]
         cells = (
             (t, hidden_cell(t.shape, wanted, axis, rows.index(cell[0]), cell[1])) for t in states
@@ -160,8 +161,10 @@ def _sliced(value: Any, ids: Tensor, axis: int, rows: Tensor) -> Any:
             torch.int64,
             torch.int32,
         )
-        along = axis if value.ndim > axis and value.shape[axis] == count else 0
-        if value.shape[along] != count or square_mask:
+        # A recurrent state has its rows second, whatever the ids do.
+        axes = (axis, 1 - axis) if value.ndim > 2 else (axis,) if value.ndim == 2 else (0,)
+        along = next((i for i in axes if value.shape[i] == count), None)
+        if along is None or square_mask:
             return value.clone()
         return value.index_select(along, rows.to(value.device))
     if isinstance(value, Mapping):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from ppl_callbacks.nll.blocks import cpu_nll, portable_nll, torch_nll
+from ppl_callbacks.nll.blocks import cpu_nll, is_small, portable_nll, small_totals, torch_nll
 from ppl_callbacks.tensors import is_sharded, local
 from ppl_callbacks.totals import IGNORE_INDEX
 
@@ -36,6 +37,16 @@ def token_nll(logits: Tensor, targets: Tensor, ignore_index: int = IGNORE_INDEX)
         with torch.cuda.device(logits.device):
             return triton_nll(logits, targets, ignore_index)
     return portable_nll(logits, targets, ignore_index)
+
+
+def cpu_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float]:
+    """The summed nats and the count of tokens, as numbers: on the CPU, reading them is free."""
+    if is_small(logits) and not is_sharded(logits):
+        with suppress(IndexError):  # explained below
+            if sums := small_totals(logits, targets, ignore_index):
+                return sums
+    nats = token_nll(logits, targets, ignore_index).sum(dtype=torch.float64)
+    return nats.item(), (targets != ignore_index).count_nonzero().item()
 
 
 def stray_id(ids: Tensor, classes: int) -> Tensor:

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from ppl_callbacks.tensors import widest_float
 
-BLOCK_LOGITS = 1 << 20  # 4 MB in float32, which stays in a CPU's cache
-SMALL_LOGITS = 1 << 17  # below this, the number of ops matters more than the reads
+BLOCK_LOGITS = 3 << 19  # 6 MB in float32, which stays in a CPU's cache
+PORTABLE_LOGITS = 1 << 20
+SMALL_LOGITS = 5 << 18  # below this, the number of ops matters more than the reads
+EXACT_BELOW = 32  # nats, where float32 still resolves 4e-6
+CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default  # reduction 0 is none, and 2 is sum
+NLL_AND_COUNT = torch.ops.aten.nll_loss_forward.default
 LOG2_E = torch.tensor(1 / math.log(2), dtype=torch.float32).item()  # as the kernel will round it
 
 
@@ -30,12 +34,7 @@ def blocks(
 
 def torch_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     """All rows at once, through the op behind `F.cross_entropy`, which capture does not watch."""
-    rows = logits.reshape(-1, logits.shape[-1])
-    rows = rows.float() if rows.dtype.itemsize < 4 else rows
-    nats = torch.ops.aten.cross_entropy_loss.default(
-        rows, targets.reshape(-1), None, 0, ignore_index
-    )
-    return nats.view(targets.shape)
+    return CROSS_ENTROPY(_rows(logits), targets.reshape(-1), None, 0, ignore_index).view_as(targets)
 
 
 def portable_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
@@ -43,45 +42,68 @@ def portable_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     ids = targets.clamp(0, logits.shape[-1] - 1)
     wide, work = widest_float(logits.device), torch.promote_types(logits.dtype, torch.float32)
     nats = logits.gather(-1, ids.unsqueeze(-1)).squeeze(-1).to(wide).neg_()
-    for block, out in blocks(logits, nats):
+    for block, out in blocks(logits, nats, size=PORTABLE_LOGITS):
         top = block.amax(-1, keepdim=True).to(work)
         # Huge logits cancel here, before the small logarithm joins them.
         out.add_(top.squeeze(-1)).add_((block - top).exp_().sum(-1, dtype=work).log_())
     return nats.masked_fill_(ids != targets, math.nan).masked_fill_(targets == ignore_index, 0)
 
 
+def is_small(logits: Tensor) -> bool:
+    """Few enough for one softmax, with rows short enough for its float32 sum to stay exact."""
+    return logits.numel() <= SMALL_LOGITS and logits.shape[-1] <= 8192
+
+
+def small_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float] | None:
+    """Nats and tokens from two ops, or None where they would not be exact."""
+    rows = _rows(logits).log_softmax(1)
+    nats, tokens = NLL_AND_COUNT(rows, targets.reshape(-1), None, 2, ignore_index)
+    sums = (nats.item(), tokens.item())
+    return sums if sums[0] <= EXACT_BELOW * sums[1] else None
+
+
 def cpu_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     """A quick float32 pass, repeated by `portable_nll` wherever it cannot be exact."""
-    if logits.numel() <= SMALL_LOGITS:
+    if is_small(logits) or not targets.numel():
         nats = torch_nll(logits, targets, ignore_index)
-        exact = not nats.numel() or nats.max().item() < 32  # where float32 resolves 4e-6
+        exact = not nats.numel() or nats.max().item() < EXACT_BELOW
         return nats if exact else portable_nll(logits, targets, ignore_index)
     scored = targets != ignore_index
-    ids = targets * scored
+    all_scored = bool(scored.all())
+    ids = targets if all_scored else targets * scored
     low, high = ids.aminmax()
-    if low < 0 or high >= logits.shape[-1]:
+    if low.item() < 0 or high.item() >= logits.shape[-1]:
         raise IndexError
     if logits.dtype == torch.float64:
         return portable_nll(logits, targets, ignore_index)
 
     # nll = ln sum exp(z - z[target]). With the target as the shift no row maximum is needed, and
     # exp2 is twice as fast as exp: its scale rides on the subtraction, as one fused multiply-add.
-    scaled = logits.gather(-1, ids.unsqueeze(-1)).squeeze(-1).double() * LOG2_E
-    shifts = scaled.float().neg_()
+    scaled = logits.gather(-1, ids.unsqueeze(-1)).double().mul_(-LOG2_E)
+    shifts = scaled.float()
     sums = torch.ones_like(shifts)
-    buffer = shifts.new_empty(max(BLOCK_LOGITS, logits.shape[-1]))
-    all_scored = bool(scored.all())
+    buffer = work = shifts.new_empty(min(logits.numel(), max(BLOCK_LOGITS, logits.shape[-1])))
     for block, shift, out, wanted in blocks(logits, shifts, sums, scored):
         if all_scored or wanted.any():
-            work = buffer[: block.numel()].view(block.shape)
+            if work.shape != block.shape:
+                work = buffer[: block.numel()].view(block.shape)
             source = block if block.dtype == torch.float32 else work.copy_(block)
-            torch.add(shift.unsqueeze(-1), source, alpha=LOG2_E, out=work)
-            torch.sum(work.exp2_(), -1, out=out)
-    nats = (sums.double().log2_() - (scaled + shifts)) / LOG2_E
+            torch.add(shift, source, alpha=LOG2_E, out=work)
+            torch.sum(work.exp2_(), -1, keepdim=True, out=out)
+    del buffer, work
+    nats = scaled.sub_(shifts).add_(sums.double().log2_()).div_(LOG2_E).squeeze(-1)
 
-    inexact = scored & ~((nats < 64) & (shifts.abs() < 512))  # overflow, NaN or coarse rounding
-    if inexact.any():
-        for block, target, out, redo in blocks(logits, targets, nats, inexact):
-            if redo.any():
+    # Overflow, NaN, or logits so large that float32 is too coarse for them.
+    doubt = torch.maximum(nats / 64, shifts.squeeze(-1).abs() / 512)
+    if not all_scored:
+        nats, doubt = nats.where(scored, 0), doubt.where(scored, 0)
+    if not doubt.max().item() < 1:
+        for block, target, out, doubts in blocks(logits, targets, nats, doubt):
+            if not doubts.max() < 1:
                 out.copy_(portable_nll(block, target, ignore_index))
-    return nats.masked_fill_(~scored, 0)
+    return nats
+
+
+def _rows(logits: Tensor) -> Tensor:
+    rows = logits.reshape(-1, logits.shape[-1])
+    return rows.float() if rows.dtype.itemsize < 4 else rows

@@ -63,8 +63,10 @@ def show_report(report: Report) -> str:
         )
         lines.append(f"  split       loss = ln V {' '.join(parts)}")
     by_reason = sorted(report.not_checked, key=report.not_checked.__getitem__)
-    for reason, codes in groupby(by_reason, report.not_checked.__getitem__):
-        text = f"  not checked {', '.join(codes)}: {reason}"
+    for reason, group in groupby(by_reason, report.not_checked.__getitem__):
+        codes = list(group)
+        named = ", ".join(codes) if len(codes) <= 8 else f"{len(codes)} codes"
+        text = f"  not checked {named}: {reason}"
         lines.append(textwrap.fill(text, WIDTH, subsequent_indent=" " * 14, break_on_hyphens=False))
     lines += map(show_finding, report.findings)
     if f and all(found.level == "note" for found in report.findings):

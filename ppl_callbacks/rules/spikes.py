@@ -9,7 +9,7 @@ from ppl_callbacks.findings import Finding
 from ppl_callbacks.rules.alarms import spike
 from ppl_callbacks.totals import Totals
 
-LEAST_JUMP = 0.5  # nats
+LEAST_JUMP = 0.4  # nats
 WARM_UP, MEMORY = 30, 300  # steps
 PATIENCE = 20  # steps to wait for it to come back before saying that it has not
 
@@ -67,4 +67,5 @@ class SpikeWatch:
 
     def _limit(self) -> float:
         # Mixed domains and small batches have long tails, which the spread alone understates.
-        return max(8 * self._spread(), 2.5 * max(self.jumps))
+        one_odd_passage = LEAST_JUMP + 8 / math.sqrt(self.tokens)
+        return max(8 * self._spread(), 2.5 * max(self.jumps), one_odd_passage)

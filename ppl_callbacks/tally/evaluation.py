@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ppl_callbacks.capture.scores import Scores
+from ppl_callbacks.capture.scores import Captured, Scores
 from ppl_callbacks.evidence import sequences
 from ppl_callbacks.evidence.sequences import HASH, ROW_COLUMNS, SUM_COLUMNS, SequenceTotals
-from ppl_callbacks.tally.backlog import Backlog
+from ppl_callbacks.tally.backlog import Backlog, stacked
 from ppl_callbacks.tally.repeats import Repeats
 from ppl_callbacks.tensors import as_float64
 from ppl_callbacks.text.sizes import TokenSizes
@@ -70,24 +70,23 @@ class EvaluationTally:
         self._backlog = Backlog(self._fold)
         self._vocab_size, self._by_sequence, self._repeats_kept, self._holding = 0, True, 0, False
 
-    def add(self, scores: Scores, batch_index: int) -> None:
-        self._vocab_size = scores.vocab_size
-        if not scores.per_token:
-            scores = replace(scores, nats=scores.spread_nats())
-        repeats, by_sequence = self._repeats, scores.per_token and scores.in_rows
-        self._by_sequence &= by_sequence
-        if repeats and batch_index == 0 and by_sequence:
-            self._first = self._fitted(self._row_sums(scores))
-        if repeats and repeats.copied_from is not None and batch_index == repeats.last_batch:
-            if repeats.last_rows == 1:
-                return
-            if by_sequence and len(scores.targets) == repeats.last_rows:
-                self._last, self._holding = self._fitted(self._row_sums(scores)), True
-                others = F.pad(scores.targets[:-1], (0, 0, 0, 1), value=IGNORE_INDEX)
-                self._show(replace(scores, targets=others))
-                return
-            self._repeats_kept += 1
-        self._backlog.add(scores)
+    def add(self, step: Captured, batch_index: int) -> None:
+        repeats = self._repeats
+        if repeats and batch_index in (0, repeats.last_batch):
+            scores = self._noted(step.scores())
+            by_sequence = scores.per_token and scores.in_rows
+            if batch_index == 0 and by_sequence:
+                self._first = self._fitted(self._row_sums(scores))
+            if batch_index == repeats.last_batch and repeats.copied_from is not None:
+                if repeats.last_rows == 1:
+                    return
+                if by_sequence and len(scores.targets) == repeats.last_rows:
+                    self._last, self._holding = self._fitted(self._row_sums(scores)), True
+                    others = F.pad(scores.targets[:-1], (0, 0, 0, 1), value=IGNORE_INDEX)
+                    self._show(replace(scores, targets=others))
+                    return
+                self._repeats_kept += 1
+        self._backlog.add(step)
 
     def outgoing(self) -> list[Tensor]:
         self._backlog.flush()
@@ -115,9 +114,15 @@ class EvaluationTally:
             sums, positions.sum(0), int(vocab_size.max()), bool(by_sequence.all()), int(kept.sum())
         )
 
-    def _fold(self, scores: Scores) -> None:
-        self._sums = self._sums + sequences.add_up(self._row_sums(scores))
-        self._show(scores)
+    def _noted(self, scores: Scores) -> Scores:
+        self._vocab_size = scores.vocab_size
+        self._by_sequence &= scores.per_token and scores.in_rows
+        return scores if scores.per_token else replace(scores, nats=scores.spread_nats())
+
+    def _fold(self, steps: list[Scores]) -> None:
+        for scores in stacked([self._noted(step) for step in steps]):
+            self._sums = self._sums + sequences.add_up(self._row_sums(scores))
+            self._show(scores)
 
     def _show(self, scores: Scores) -> None:
         if scores.per_token and scores.in_rows:

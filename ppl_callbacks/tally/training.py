@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ppl_callbacks.capture.scores import Scores
-from ppl_callbacks.tally.backlog import Backlog
+from ppl_callbacks.capture.scores import Captured, Scores
+from ppl_callbacks.tally.backlog import Backlog, stacked
 from ppl_callbacks.tensors import as_float64
 from ppl_callbacks.text.sizes import TokenSizes
 from ppl_callbacks.totals import TextSize, Totals
@@ -34,34 +34,26 @@ class TrainingTally:
         listen: Callable[[Scores], None] | None,
     ) -> None:
         self._sizes, self._listen = sizes, listen
-        self._no_tokens = torch.zeros((), dtype=torch.int64, device=device)
-        self._no_nats = as_float64(self._no_tokens)
-        self._backlog = Backlog(self._fold) if sizes or listen else None
-        self._vocab_size = 0
+        self._zero = as_float64(torch.zeros((), device=device))
+        self._device, self._vocab_size = device, 0
+        self._backlog = Backlog(self._fold)
         self._restart()
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def add(self, step: int, scores: Scores | None) -> None:
+    def add(self, step: int, captured: Captured | None) -> None:
         """A step that scored nothing still takes a place, so that ranks send equal lengths."""
+        if captured is None:
+            self._backlog.flush()
+            self._sums.append(self._zero.new_zeros(2, 1))
+        else:
+            self._backlog.add(captured)
         self._steps.append(step)
-        self._nats.append(self._no_nats if scores is None else scores.nats)
-        self._tokens.append(
-            self._no_tokens if scores is None or scores.tokens is None else scores.tokens
-        )
-        if scores is not None:
-            self._vocab_size = scores.vocab_size
-            if self._backlog:
-                self._backlog.add(scores)
 
     def outgoing(self) -> list[Tensor]:
-        if self._backlog:
-            self._backlog.flush()
-        vocab_size = self._no_tokens + self._vocab_size
-        columns = (self._nats, self._tokens)
-        series = [as_float64(torch.stack([*c, c[0] if c else self._no_nats])[:-1]) for c in columns]
-        return [*series, as_float64(self._text), as_float64(vocab_size)]
+        self._backlog.flush()
+        return [*torch.cat(self._sums, 1), as_float64(self._text), self._zero + self._vocab_size]
 
     def pooled(self, gathered: list[Tensor]) -> Steps:
         """From what `outgoing` gave on each rank."""
@@ -81,14 +73,19 @@ class TrainingTally:
 
     def _restart(self) -> None:
         self._steps: list[int] = []
-        self._nats: list[Tensor] = []
-        self._tokens: list[Tensor] = []
-        self._text = self._no_tokens.new_zeros(4)
+        self._sums = [self._zero.new_zeros(2, 0)]  # nats and tokens, by step
+        self._text = torch.zeros(4, dtype=torch.int64, device=self._device)
 
-    def _fold(self, scores: Scores) -> None:
-        if self._sizes:
-            self._text = self._text + self._sizes.measure(scores.targets, scores.previous).sum(
-                (0, 1)
-            )
-        if self._listen:
-            self._listen(scores)
+    def _fold(self, steps: list[Scores]) -> None:
+        if not steps:
+            return
+        self._vocab_size = steps[-1].vocab_size
+        nats = torch.stack([scores.nats for scores in steps])
+        tokens = torch.stack([scores.tokens for scores in steps if scores.tokens is not None])
+        self._sums.append(torch.stack([nats, as_float64(tokens)]))
+        for scores in stacked(steps) if self._sizes or self._listen else ():
+            if self._sizes:
+                sizes = self._sizes.measure(scores.targets, scores.previous)
+                self._text = self._text + sizes.sum((0, 1))
+            if self._listen:
+                self._listen(scores)
