@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -79,10 +80,8 @@ def main(folder):
     train, held, short, once, tenfold = (folder / name for name in parts)
 
     for unit, split in (("words", str.split), ("chars", list)):
-        theirs = lambda split=split: nltk_baselines(train, held, split)  # noqa: E731
-        ours = lambda u=unit: quietly(
-            "baseline", "--train", train, "--text", held, "--tokenizer", u
-        )  # noqa: E731
+        theirs = partial(nltk_baselines, train, held, split)
+        ours = partial(quietly, "baseline", "--train", train, "--text", held, "--tokenizer", unit)
         print(f"baseline, {unit}, against NLTK: {speedup(*race({0: theirs, 1: ours}, 3).values())}")
 
     racers = {
@@ -97,9 +96,7 @@ def main(folder):
     tokenizer.save_pretrained(tiny), hf.GPT2LMHeadModel(config).save_pretrained(tiny)
     peaks = [peak_megabytes("eval", "--model", tiny, "--text", path) for path in (once, tenfold)]
     ids = 9 * 4 * len(tokenizer.encode(text)) / 2**20
-    print(
-        f"eval's peak: {peaks[0]:.0f} MB, and {peaks[1]:.0f} on ten times the text ({ids:.0f} more of ids)"
-    )
+    print(f"eval's peak: {peaks[0]:.0f} MB, {peaks[1]:.0f} on ten times the text (ids: {ids:.0f})")
 
     imports = ["torch", "ppl_callbacks", "pytorch_lightning", "ppl_callbacks.callbacks.monitor"]
     start = {x: lambda x=x: subprocess.run([sys.executable, "-c", f"import {x}"]) for x in imports}

@@ -39,7 +39,7 @@ class Perplexity(text.Perplexity):
         # One state is one collective: nats, tokens, then a stray id and the V that it missed.
         # MetricCollection merges metrics with equal states, so the name sets ours apart.
         self._state = f"sums_ignoring_{self.ignore_index}".replace("-", "minus_")
-        self.add_state(self._state, torch.zeros(4, dtype=torch.float64), dist_reduce_fx=_pool)
+        self.add_state(self._state, torch.zeros(4, dtype=torch.float64, device="cpu"), _pool)
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
         check_aligned(logits, targets)

@@ -25,6 +25,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def own_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, detached, with no collective."""
+    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()  # type: ignore[attr-defined]
+
+
 def mix(values: Tensor) -> Tensor:
     """Hash int64 values, the same way on every device. Products wrap around on purpose."""
     values = (values + 1) * 0x2545F4914F6CDD1D

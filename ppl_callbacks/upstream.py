@@ -34,6 +34,11 @@ def runs_while_tracing(function: F) -> F:
     return function
 
 
+def in_vmap_or_grad() -> bool:
+    """Tensors under a `torch.func` transform cannot be used outside it."""
+    return getattr(torch._C, "_are_functorch_transforms_active", bool)()
+
+
 def top_function_mode() -> Any:
     return getattr(torch.overrides, "_get_current_function_mode", object)()
 
@@ -66,6 +71,11 @@ def running_modules() -> Iterator[ModuleCall]:
             if isinstance(names.get("self"), nn.Module) and {"args", "kwargs"} <= names.keys():
                 yield names["self"], names["args"], names["kwargs"]
         frame = frame.f_back
+
+
+def holds_compiled(root: nn.Module) -> bool:
+    names = ("_compiled_call_impl", "_compiler_ctx")
+    return any("_orig_mod" in m._modules or any(map(vars(m).get, names)) for m in root.modules())
 
 
 def spy_on_compiled(root: nn.Module, tell: Callable[[ModuleCall], None]) -> ExitStack:

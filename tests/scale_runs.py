@@ -10,8 +10,22 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from kit import (
-    Attention, Module, Net, V, alarms, all_three, assert_same_weights, collate, cross_entropy,
-    documents, loader, on_labels, pairs, reference, trainer, words,
+    Attention,
+    Module,
+    Net,
+    V,
+    alarms,
+    all_three,
+    assert_same_weights,
+    collate,
+    cross_entropy,
+    documents,
+    loader,
+    on_labels,
+    pairs,
+    reference,
+    trainer,
+    words,
 )  # fmt: skip
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard

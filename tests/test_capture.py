@@ -9,8 +9,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kit import (
-    PAD, Module, Net, V, alarms, assert_exact, cross_entropy, exact_and_untouched, fit, on_pairs,
-    padded, pairs, reference, trainer,
+    PAD,
+    Module,
+    Net,
+    V,
+    alarms,
+    assert_exact,
+    cross_entropy,
+    exact_and_untouched,
+    fit,
+    on_pairs,
+    padded,
+    pairs,
+    reference,
+    trainer,
+    words,
 )  # fmt: skip
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -96,6 +109,7 @@ MASKS = {
     "by row": lambda x, keep: ((x * keep).sum(1) / keep.sum(1)).mean(),
     "transposed": lambda x, keep: (x.T * keep.T).sum() / keep.sum(),
     "row slices": lambda x, keep: torch.cat([r[:n] for r, n in zip(x, keep.sum(1), strict=True)]).mean(),
+    "rows, then cells": lambda x, keep: (x[keep[:, 0]] * keep[keep[:, 0]]).sum() / keep.sum(),
     "logged unmasked": lambda x, keep: (x.mean(), (x * keep).sum() / keep.sum())[1],
 }  # fmt: skip
 
@@ -111,6 +125,19 @@ def test_a_mask_after_the_loss(name, chunks):
         return MASKS[name](losses, batch["attention_mask"][:, 1:].bool())
 
     assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(6)))) == []
+
+
+def running_sum(module, batch, buffer=False):
+    """A loop over time, as in a hand-written recurrent model."""
+    z, y = module.net(batch["input_ids"])[:, :-1], batch["input_ids"][:, 1:]
+    module.truth(z, batch["labels"][:, 1:])
+    keep, total = batch["attention_mask"][:, 1:], torch.zeros(y.shape) if buffer else 0
+    for t in range(y.shape[1]):
+        if buffer:
+            total[:, t] = per_token(z[:, t], y[:, t])
+        else:
+            total = total + per_token(z[:, t], y[:, t]) * keep[:, t]
+    return (total * keep if buffer else total).sum() / keep.sum()
 
 
 def ignoring_pad(module, batch):
@@ -147,6 +174,8 @@ def by_hand(module, batch, record):
     "step",
     [
         ignoring_pad,
+        running_sum,
+        partial(running_sum, buffer=True),
         gathered,
         pytest.param(fused, marks=needs_linear_loss),
         pytest.param(partial(fused, label_smoothing=0.1), marks=needs_linear_loss),
@@ -214,6 +243,35 @@ def test_a_classifier_is_told_that_it_is_no_language_model():
     batches = [(torch.randn(8, 5), torch.randint(3, (8,))) for _ in range(4)]
     with pytest.warns(UserWarning, match="does not look like a language model"):
         assert fit(Module(nn.Linear(5, 3), batches=batches), PerplexityMonitor()).rows == []
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_steps_that_now_and_then_score_twice_or_score_something_else(first):
+    def step(module, batch):
+        turn = (module.global_step + first) % 3
+        if turn == 2:
+            return cross_entropy(module.net(batch[0])[..., :7], batch[1] % 7)
+        if turn == 1:
+            cross_entropy(module.net(batch[0]).detach(), batch[1])
+        return on_pairs()(module, batch)
+
+    module = Module(step=step, batches=pairs(16))
+    assert_exact(fit(module, PerplexityMonitor(), limit_val_batches=0).last, module, ["train"])
+
+
+@pytest.mark.parametrize("stride", [0, 1])
+def test_chunks_of_rows_that_overlap_are_no_second_pass(stride):
+    rows = words().as_strided((4, 25), (stride, 1))
+    loss = on_pairs(lambda z, y: sum(map(cross_entropy, z.chunk(2), y.chunk(2))) / 2)
+    module = Module(step=loss, batches=[(rows[:, :-1], rows[:, 1:])] * 4)
+    assert_exact(fit(module, PerplexityMonitor()).last, module)
+
+
+def test_a_loss_under_vmap_is_left_alone():
+    module = Module(step=on_pairs(lambda z, y: torch.vmap(F.cross_entropy)(z, y).mean()))
+    with pytest.warns(UserWarning, match="record_logits"):
+        fit(module, PerplexityMonitor())
+    assert module.global_step == 2
 
 
 def test_heads_that_take_turns_are_both_counted():

@@ -41,9 +41,8 @@ def run(capsys):
 def test_eval_equals_a_plain_loop(run, build, window, stride):
     tokenizer = build()
     model = saved("model", tokenizer)
-    result = run(
-        f"eval --model model --text text.txt --json {f'--window {window} --stride {stride}' * bool(stride)}"
-    )
+    options = f"--window {window} --stride {stride}" if stride else ""
+    result = run(f"eval --model model --text text.txt --json {options}")
     ids = tokenizer.encode(PROSE, add_special_tokens=False)
     bos = [tokenizer.bos_token_id] * (tokenizer is byte_fallback())
     nats, done, start = 0.0, 1 - len(bos), 0

@@ -4,7 +4,16 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from kit import (
-    Attention, Module, Net, alarms, all_three, assert_exact, cross_entropy, diagnose, fit, pairs,
+    Attention,
+    Module,
+    Net,
+    alarms,
+    all_three,
+    assert_exact,
+    cross_entropy,
+    diagnose,
+    fit,
+    pairs,
     reference,
 )  # fmt: skip
 

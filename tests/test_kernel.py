@@ -15,7 +15,8 @@ from ppl_callbacks.nll.kernel import triton_nll
 def check(logits, targets):
     flat = logits.double().reshape(-1, logits.shape[-1])
     expected = torch.nn.functional.cross_entropy(flat, targets.flatten(), reduction="none")
-    torch.testing.assert_close(triton_nll(logits, targets, -100).flatten(), expected, atol=1e-5, rtol=0)
+    found = triton_nll(logits, targets, -100).flatten()
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 torch.manual_seed(0)
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -31,7 +32,8 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
         check(logits.view(2, 2, 2, -1), targets.view(2, 2, 2))
         check(logits[1], targets[1])
 assert triton_nll(torch.zeros(2, 5), torch.tensor([5, -1]), -100).isnan().all()
-assert triton_nll(torch.tensor([[0, math.nan], [0, math.inf]]), torch.tensor([0, 0]), -100).isnan().all()
+broken = torch.tensor([[0, math.nan], [0, math.inf]])
+assert triton_nll(broken, torch.tensor([0, 0]), -100).isnan().all()
 
 # Rows 2^31 elements apart. Only the pages that are touched take memory.
 far = torch.empty(2**31 + 8, dtype=torch.float16).as_strided((3, 8), (2**30, 1))

@@ -9,9 +9,28 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from kit import (
-    QUIET, ROOT, Attention, Module, Net, Recorder, V, alarms, all_three, assert_exact,
-    assert_same_weights, collate, cross_entropy, documents, exact_and_untouched, fit, loader,
-    on_labels, on_pairs, padded, pairs, trainer,
+    QUIET,
+    ROOT,
+    Attention,
+    Module,
+    Net,
+    Recorder,
+    V,
+    alarms,
+    all_three,
+    assert_exact,
+    assert_same_weights,
+    collate,
+    cross_entropy,
+    documents,
+    exact_and_untouched,
+    fit,
+    loader,
+    on_labels,
+    on_pairs,
+    padded,
+    pairs,
+    trainer,
 )  # fmt: skip
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger

@@ -1,14 +1,27 @@
 import pytest
 import torch
 from kit import (
-    Attention, Module, Net, alarms, all_three, assert_exact, assert_same_weights, cross_entropy,
-    diagnose, exact_and_untouched, fit, on_pairs, pairs, reference,
+    Attention,
+    Module,
+    Net,
+    alarms,
+    all_three,
+    assert_exact,
+    assert_same_weights,
+    cross_entropy,
+    diagnose,
+    exact_and_untouched,
+    fit,
+    on_pairs,
+    pairs,
+    reference,
 )  # fmt: skip
 from pytorch_lightning.plugins import MixedPrecision
+from test_step_zero import Checkpointed
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from ppl_callbacks import record_logits
+from ppl_callbacks import PerplexityMonitor, StepZeroCheck, record_logits
 
 
 def precision(name):
@@ -158,3 +171,20 @@ def test_a_second_run_reuses_the_graphs():
     graphs = counter.frame_count
     fit(module, *all_three())
     assert counter.frame_count == graphs
+
+
+@pytest.mark.parametrize("kind", [StepZeroCheck, PerplexityMonitor])
+def test_each_callback_alone_adds_no_graph(kind):
+    torch.compiler.reset()
+    fit(compiled("module", counter := CompileCounterWithBackend("aot_eager")), kind())
+    assert counter.frame_count == 2  # training and validation
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_block_under_an_eager_checkpoint(reentrant):
+    def build():
+        torch.compiler.reset()
+        block = torch.compile(Attention(dropout=0), backend="aot_eager", fullgraph=True)
+        return Module(Net(Checkpointed(block, use_reentrant=reentrant)), batches=pairs(6))
+
+    assert alarms(exact_and_untouched(build)) == []

@@ -11,8 +11,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kit import (
-    EOS, MASK, PAD, Attention, Module, Net, Recurrent, V, alarms, blocks, cross_entropy, diagnose,
-    exact_and_untouched, fit, on_labels, on_pairs, padded, pairs, reference, words,
+    EOS,
+    MASK,
+    PAD,
+    Attention,
+    Module,
+    Net,
+    Recurrent,
+    V,
+    alarms,
+    blocks,
+    cross_entropy,
+    diagnose,
+    exact_and_untouched,
+    fit,
+    on_labels,
+    on_pairs,
+    padded,
+    pairs,
+    reference,
+    words,
 )  # fmt: skip
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -260,6 +278,7 @@ FAULTY = [
 
 HEALTHY = [
     ("loss-too-low", "trained", lambda: Module(trained())),
+    ("loss-too-low", "trained, gains at one", lambda: Module(changed(trained(), lambda n: n.norm.weight.fill_(1)))),
     ("loss-too-low", "frequency bias", lambda: Module(changed(Net(Conv()), lambda n: n.head.bias.copy_((words()[:200].bincount(minlength=V) + 0.01).log()))), {"weights": "fresh"}),
     ("loss-too-high", "wide", lambda: with_loss(lambda z, y: cross_entropy(3.5 * z, y))),
     ("labels-not-shifted", "dna", dna),

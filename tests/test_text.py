@@ -7,7 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import (
-    TEXT, Module, Net, V, collate, documents, fit, on_labels, pairs, trainer,
+    TEXT,
+    Module,
+    Net,
+    V,
+    collate,
+    documents,
+    fit,
+    on_labels,
+    pairs,
+    trainer,
 )  # fmt: skip
 from nltk import lm
 from nltk.util import everygrams

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pytorch_lightning as pl
@@ -11,9 +11,11 @@ import torch
 
 from ppl_callbacks import upstream
 from ppl_callbacks.ranks import Ranks
-from ppl_callbacks.tensors import is_sharded
+from ppl_callbacks.tensors import own_shard
 
-TREES: list[Any] = [pl, *([import_module("lightning.pytorch")] if find_spec("lightning") else [])]
+TREES: list[Any] = [pl]
+with suppress(ImportError):
+    TREES.append(import_module("lightning.pytorch"))
 
 if TYPE_CHECKING:
     Callback = pl.Callback
@@ -51,7 +53,7 @@ def plain_loss(trainer: Trainer, loss: torch.Tensor) -> float | None:
     """The loss given to `on_before_backward`, as the step gave it."""
     if loss.numel() != 1:
         return None
-    value = float((loss.to_local() if is_sharded(loss) else loss).detach())  # type: ignore[attr-defined]
+    value = float(own_shard(loss))
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
         value /= scaler.get_scale()
     return value * trainer.accumulate_grad_batches

@@ -133,7 +133,8 @@ class Session:
     def open_evaluation_step(self, loader: int) -> None:
         stage = self._stage()
         survey = self._survey(stage)
-        if (self._tallying and stage != "sanity") or survey is not None or self.capture.compiled:
+        # The sanity check too: compiled code must meet the same mode there as later.
+        if self._tallying or survey is not None or self.capture.compiled:
             self.capture.open((stage, loader), per_token=self._tallying, survey=survey)
 
     def close_evaluation_step(self, batch: Any, batch_index: int, loader: int) -> None:

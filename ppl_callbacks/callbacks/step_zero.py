@@ -107,7 +107,7 @@ class StepZeroCheck(SessionCallback):
             examine(found, step, step.survey, batch, specials, lightning.shards_the_model(trainer))
             if self.tokenizer is None and self.vocab_size is None:
                 found.skip("pass tokenizer= to compare it with the head", "vocab-mismatch")
-            if self.session.capture.traced:
+            if step.compiled:
                 found.skip("compiled code meets the ids first", "ids-out-of-range")
         else:
             sizes = [self.vocab_size, found.tokenizer_size, *self._stated("vocab_size")]
@@ -116,7 +116,7 @@ class StepZeroCheck(SessionCallback):
             judged = VERDICT if found.vocab_size and found.loss is not None else ()
             others = (code for code in CODES if code not in (*judged, "non-finite"))
             found.skip(f"{step.refusal}. {ADD_THE_LINE}", *others)
-        if found.split is None and found.vocab_size:
+        if found.vocab_size:
             found.frequency_bias = has_frequency_bias(module, found.vocab_size)
 
     def _origin(self) -> Origin:

@@ -25,6 +25,7 @@ RESHAPES = {
 }  # fmt: skip
 JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 PRODUCTS = {"mul", "rmul", "imul", "multiply", "dot", "inner", "matmul", "einsum"}
+SUMS = {"add", "radd", "iadd"}
 NOT_VALUES = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones"}
 
 
@@ -56,23 +57,26 @@ def shadow_of(value: Any) -> Shadow | None:
 
 def follow(
     func: Callable, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> tuple[list[tuple[Tensor, Shadow]], Use | None]:
-    """The shadows of an op's results, and the use that it makes of the losses, if any."""
+) -> tuple[list[tuple[Tensor, Shadow]], list[Use]]:
+    """The shadows of an op's results, and the uses that it makes of the losses."""
     operands = [*args, *kwargs.values()]
     if args and isinstance(args[0], list | tuple):
         operands = [*args[0]]
     shadows = [shadow for shadow in map(shadow_of, operands) if shadow is not None]
     if not shadows:
-        return [], None
+        return [], []
     name = _name(func)
     result = args[0] if name == "setitem" else result
     results = list(result) if isinstance(result, list | tuple) else [result]
     if name in NOT_VALUES or not results or not isinstance(results[0], Tensor):
-        return [], None
+        return [], []
     if not results[0].is_floating_point():
-        return [], None
+        return [], []
 
     first = shadow_of(operands[0])
+    if name == "setitem":
+        shadow = _assigned(*args)
+        return [(args[0], shadow)], [Use(shadow, False, False)]
     calls, index = shadows[0].calls, _masked(name, operands, shadows[0].index)
     if index is None and name in JOINS:
         calls, indices = _renumbered(operands)
@@ -81,13 +85,17 @@ def follow(
         moved = func(first.index, *args[1:], **kwargs)
         moved = moved if isinstance(moved, list | tuple) else [moved]
         pairs = [(t, Shadow(calls, i)) for t, i in zip(results, moved, strict=True)]
-        return pairs, Use(pairs[0][1], False, False) if name == "getitem" else None
+        return pairs, [Use(pairs[0][1], False, False)] if name == "getitem" else []
     elif index is None and name in ("type_as", "to") and first is None:
-        return [], None
+        return [], []
     shadow = Shadow(calls, shadows[0].index if index is None else index)
+    trained = results[0].requires_grad
+    # A cell has room for one token, so losses that are added to others count as summed.
+    added = [s for s in shadows[1:] if name in SUMS and s.calls[0] is not calls[0]]
+    uses = [Use(other, True, trained) for other in added]
     if results[0].shape != shadow.index.shape or results[0].ndim == 0:
-        return [], Use(shadow, True, results[0].requires_grad)
-    return [(results[0], shadow)], None if index is None else Use(shadow, False, False)
+        return [], [*uses, Use(shadow, True, trained)]
+    return [(results[0], shadow)], uses if index is None else [Use(shadow, False, False)]
 
 
 @runs_while_tracing
@@ -110,14 +118,20 @@ def _masked(name: str, operands: list[Any], index: Tensor) -> Tensor | None:
         return None
     if name == "where":  # where(mask, a, b) or a.where(mask, b): the losses are `a` or `b`
         return index * (masks[0] if shadow_of(operands[2]) is None else ~masks[0])
-    if name in ("masked_fill", "setitem"):
+    if name == "masked_fill":
         return index * ~masks[0]
-    if name in ("masked_select", "getitem"):
+    if name in ("masked_select", "getitem") and masks[0].ndim == index.ndim:
         # Selecting from the shadow too would sync the host. Its shape sets it apart as a sum.
-        return (
-            index.movedim(0, -1) * masks[0] if masks[0].ndim < index.ndim else index * masks[0]
-        )[None]
+        return (index * masks[0])[None]
     return None
+
+
+def _assigned(tensor: Tensor, where: Any, value: Any) -> Shadow:
+    """After `tensor[where] = value`, which fills a buffer with losses or zeroes some of them."""
+    written = shadow_of(value) is not None
+    calls, indices = _renumbered([tensor, value] if written else [tensor])
+    indices[0][where] = indices[1] if written else 0
+    return Shadow(calls, indices[0])
 
 
 def _renumbered(parts: list[Tensor]) -> tuple[tuple[Call, ...], list[Tensor]]:
@@ -138,7 +152,8 @@ def _renumbered(parts: list[Tensor]) -> tuple[tuple[Call, ...], list[Tensor]]:
 def kept_tokens(uses: list[Use]) -> dict[int, Tensor]:
     """For each call, by `id`, the tokens in any sum, or else those left by the last mask."""
     kept: dict[int, Tensor] = {}
-    for use in [u for u in uses if u.summed] or uses:
+    summed = {id(call) for use in uses if use.summed for call in use.shadow.calls}
+    for use in [u for u in uses if u.summed or id(u.shadow.calls[0]) not in summed]:
         sizes = [call.targets.numel() for call in use.shadow.calls]
         index = use.shadow.index.flatten()
         used = index.new_zeros(1 + sum(sizes), dtype=torch.bool).index_fill_(0, index, True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_callbacks.capture.calls import Call, total
 from ppl_callbacks.capture.masks import Use, kept_tokens
-from ppl_callbacks.capture.survey import Lookup, Survey
+from ppl_callbacks.capture.survey import Survey
 from ppl_callbacks.totals import IGNORE_INDEX
 
 E = TypeVar("E", Call, Use)
@@ -31,28 +31,19 @@ NOT_LANGUAGE = (
 
 @dataclass(frozen=True)
 class Choice:
-    """Which calls and sums count. It is made once, with host syncs, and then only applied."""
+    """Which calls and sums count, in steps that make the same calls.
+
+    It is made once, with host syncs, and then only applied. None stands for all.
+    """
 
     classes: int
-    widths: tuple[int, ...]  # of all the calls that it was made for
-    calls: tuple[bool, ...] | None = None  # of those with `classes`; None for all, however many
+    calls: tuple[bool, ...] | None = None
     sums: tuple[bool, ...] | None = None
     refusal: str | None = None
 
-    def takes_alone(self, call: Call) -> bool:
-        return call.classes == self.classes and self.calls is None and self.refusal is None
-
-    def fits(self, calls: Sequence[Call], uses: Sequence[Use]) -> bool:
-        ours = sum(call.classes == self.classes for call in calls)
-        same_calls = self.calls is None or len(self.calls) == ours
-        same_sums = self.sums is None or len(self.sums) == sum(use.summed for use in uses)
-        return same_calls and same_sums and all(call.classes in self.widths for call in calls)
-
     def apply(self, calls: Sequence[Call], uses: Sequence[Use]) -> dict[int, Call]:
         """The chosen calls by `id`, with the tokens that were masked afterwards ignored."""
-        chosen = [call for call in calls if call.classes == self.classes]
-        if self.calls is not None:
-            chosen = list(compress(chosen, self.calls))
+        chosen = calls if self.calls is None else list(compress(calls, self.calls))
         if self.sums is not None:
             uses = list(compress((use for use in uses if use.summed), self.sums))
         kept = kept_tokens(list(uses))
@@ -67,28 +58,36 @@ class Choice:
 def choose(
     calls: list[Call],
     uses: list[Use],
-    lookups: list[Lookup],
-    rows: int,
+    tables: Collection[int],
+    known: Collection[int],
+    batch: list[Tensor],
     survey: Survey | None,
-    loss: Tensor | None,
 ) -> Choice:
-    """`rows` is the batch's first dimension, and `loss` what is trained on, where there is one."""
-    widths = tuple(call.classes for call in calls)
+    """`tables` are the sizes of the embeddings seen so far, and `known` the widths of the heads
+    chosen so far.
+    """
+    rows = next((len(tensor) for tensor in batch if tensor.ndim), 1) or 1
 
     def embedded(classes: int) -> bool:
-        return any(abs(lookup.size - classes) <= max(3, classes / 10) for lookup in lookups)
+        return any(abs(size - classes) <= max(3, classes / 10) for size in tables)
 
     def predictions(classes: int) -> int:
         return sum(call.targets.numel() for call in calls if call.classes == classes)
 
+    widths = {
+        *(call.classes for call in calls),
+        *(() if calls[0].recorded else filter(embedded, known)),
+    }
     classes = max(widths, key=lambda c: (embedded(c) or predictions(c) > rows, embedded(c), c))
     ours = [call for call in calls if call.classes == classes]
     if calls[0].recorded:
-        return Choice(classes, widths)
-    if survey is not None and not embedded(classes) and predictions(classes) == rows:
-        return Choice(classes, widths, refusal=NOT_LANGUAGE)
+        return Choice(classes, _flags(calls, ours))
+    if not ours:
+        return Choice(classes, refusal=NO_LOSS)
+    if not embedded(classes) and predictions(classes) == rows:
+        return Choice(classes, refusal=NOT_LANGUAGE)
 
-    graph = set(walk([loss.grad_fn])) if loss is not None else set()
+    graph = survey.trained_nodes if survey is not None else set()
     nodes = survey.nodes if survey is not None else {}
 
     def trained_on(events: list[E]) -> list[E]:
@@ -97,12 +96,13 @@ def choose(
 
     sums = [use for use in uses if use.summed]
     about_ours = [use for use in sums if any(c.classes == classes for c in use.shadow.calls)]
-    choice = Choice(classes, widths, sums=_flags(sums, trained_on(about_ours)))
+    choice = Choice(classes, sums=_flags(sums, trained_on(about_ours)))
     masked = choice.apply(calls, uses)
-    chosen, refusal = _first_pass(trained_on(ours), masked, rows)
+    cells = max((t.numel() for t in batch if not t.is_floating_point()), default=0)
+    chosen, refusal = _first_pass(trained_on(ours), masked, rows, cells)
     if survey is not None and any(id(call) in survey.unnormalised for call in chosen):
         refusal = NOT_LOG_PROBS
-    return replace(choice, calls=_flags(ours, chosen), refusal=refusal)
+    return replace(choice, calls=_flags(calls, chosen), refusal=refusal)
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Any]:
@@ -121,9 +121,12 @@ def _flags(events: list[E], chosen: list[E]) -> tuple[bool, ...] | None:
 
 
 def _first_pass(
-    calls: list[Call], masked: dict[int, Call], rows: int
+    calls: list[Call], masked: dict[int, Call], rows: int, cells: int
 ) -> tuple[list[Call], str | None]:
     """Chunks of one pass all count. A later pass over the same targets does not."""
+    predictions = sum(call.targets.numel() for call in calls)
+    if cells - 2 * rows <= predictions <= cells:  # one for each of the batch's ids
+        return calls, None
     for passes in range(2, min(len(calls), 8) + 1):
         size, uneven = divmod(len(calls), passes)
         for groups in (
@@ -136,7 +139,7 @@ def _first_pass(
         ):
             targets = [torch.cat([call.targets for call in group]) for group in groups]
             shifts = [_repeats(targets[0], later, rows) for later in targets[1:]]
-            if None in shifts:
+            if None in shifts or (any(shifts) and predictions <= cells):
                 continue
             nll = [_mean([masked[id(call)] for call in group]) for group in groups]
             # A head that looks further ahead is auxiliary, and the same logits twice are harmless.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,15 +14,11 @@ from ppl_callbacks.capture import record
 from ppl_callbacks.capture.calls import Call
 from ppl_callbacks.capture.masks import Use
 from ppl_callbacks.capture.scores import Captured, RowPlan, batch_tensors
-from ppl_callbacks.capture.select import NO_LOSS, Choice, choose
+from ppl_callbacks.capture.select import NO_LOSS, Choice, choose, walk
 from ppl_callbacks.capture.survey import Lookup, Survey
 from ppl_callbacks.capture.watcher import Tracing, Watcher
 
 SURVEYS = 8  # the most steps of one kind that are watched whole, in search of a loss
-
-# Kinds of model that run compiled code. A second run of one may hit Dynamo's cache, and show
-# no tracing.
-COMPILED_KINDS: set[frozenset[type]] = set()
 
 
 @dataclass
@@ -33,7 +29,9 @@ class Plan:
     anchors: frozenset[nn.Module] = frozenset()
     surveys: int = 0
     stale: bool = True
-    choice: Choice | None = None
+    tables: set[int] = field(default_factory=set)
+    choices: dict[Hashable, Choice] = field(default_factory=dict)
+    lone_head: int | None = None  # the width at which a step's only call needs no choice
     rows: RowPlan | None = None
     rows_tried: bool = False
     skips: bool = False  # whether there is anything between them
@@ -48,6 +46,7 @@ class Step:
     spliced: bool
     survey: Survey | None
     refusal: str | None  # why the step gives no figure
+    compiled: bool = False  # whether ids went into compiled code
 
 
 class Capture:
@@ -72,7 +71,7 @@ class Capture:
         if survey is None and plan.stale:
             survey = Survey(self.module)
         if survey is not None:
-            self.compiled |= self._kind() in COMPILED_KINDS
+            self.compiled |= upstream.holds_compiled(self.module)
             if survey.deep:
                 self._spies = upstream.spy_on_compiled(self.module, survey.called)
         self._watcher.per_token, self._watcher.survey = per_token, survey
@@ -83,11 +82,6 @@ class Capture:
     @property
     def is_surveying(self) -> bool:
         return self._watcher.survey is not None
-
-    @property
-    def traced(self) -> bool:
-        """Whether compiled code is known to run, the open step included."""
-        return self.compiled or Tracing.count != self._traces
 
     def resume(self) -> None:
         if not self.is_open or self._on or self._hooks:
@@ -107,11 +101,10 @@ class Capture:
     def close(self) -> None:
         if self.is_open:
             self.pause()
-            if self.traced and not self.compiled:
-                self.compiled = True
-                COMPILED_KINDS.add(self._kind())
+            self.compiled |= Tracing.count != self._traces
             if (survey := self._watcher.survey) is not None:
                 self._spies.close()
+                self.compiled |= self._watcher.ran_compiled()
                 plan = self._plan
                 plan.entry, plan.surveys = survey.first_leaf, plan.surveys + 1
                 plan.anchors |= set(survey.last_leaves)
@@ -123,37 +116,40 @@ class Capture:
         """The open step so far. Where it cannot be told apart, it is read `like` another kind."""
         self.pause()
         plan, survey, events = self._plan, self._watcher.survey, self._watcher.events()
+        if survey is not None and loss is not None:
+            survey.trained_nodes.update(walk([loss.grad_fn]))
         only = events[0] if len(events) == 1 and survey is None else None
-        if isinstance(only, Call) and plan.choice and plan.choice.takes_alone(only):
-            return Step({id(only): only}, [], False, None, None)  # the usual step, quickly
+        if isinstance(only, Call) and only.classes == plan.lone_head:  # the usual step, quickly
+            return Step({id(only): only}, [], False, None, None)
         calls = [event for event in events if isinstance(event, Call)]
         calls = [call for call in calls if call.recorded] or calls
         uses = [event for event in events if isinstance(event, Use)]
         lookups = [event for event in events if isinstance(event, Lookup)]
-        if survey is not None:
-            lookups += survey.lookups
+        lookups += survey.lookups if survey is not None else []
+        plan.tables.update(lookup.size for lookup in lookups)
         # A step that showed no loss may have gone round the anchors, so look again.
         plan.stale = not calls and plan.surveys < SURVEYS
         spliced = survey is not None and (survey.spliced or "splice" in events)
         if not calls:
             return Step({}, lookups, spliced, survey, NO_LOSS)
 
-        if plan.choice is None or not plan.choice.fits(calls, uses):
-            known = self._plans[like].choice if like in self._plans else None
-            if (
-                known
-                and known.widths == tuple(c.classes for c in calls)
-                and known.fits(calls, uses)
-            ):
-                plan.choice = known
-            else:
-                rows = next((len(t) for _, t in batch_tensors(batch) if t.ndim), 1) or 1
-                plan.choice = choose(calls, uses, lookups, rows, survey, loss)
-        chosen = plan.choice.apply(calls, uses)
-        return Step(chosen, lookups, spliced, survey, plan.choice.refusal if chosen else NO_LOSS)
+        shape = (calls[0].recorded, sum(use.summed for use in uses), *(c.classes for c in calls))
+        if shape not in plan.choices:
+            borrowed = self._plans[like].choices.get(shape) if like in self._plans else None
+            known = [choice.classes for choice in plan.choices.values() if not choice.refusal]
+            tensors = [tensor for _, tensor in batch_tensors(batch)]
+            plan.choices[shape] = borrowed or choose(
+                calls, uses, plan.tables, known, tensors, survey
+            )
+        choice = plan.choices[shape]
+        plan.lone_head = None if choice.refusal else choice.classes
+        chosen, compiled = choice.apply(calls, uses), self._watcher.ran_compiled()
+        return Step(chosen, lookups, spliced, survey, choice.refusal, compiled)
 
     def in_rows(self, step: Step, batch: Any, loader: Any, with_previous: bool) -> Captured:
         plan, calls = self._plan, list(step.calls.values())
+        if step.compiled:  # a CUDA graph writes over its outputs at the next step
+            calls = [replace(c, targets=c.targets.clone(), nats=c.nats.clone()) for c in calls]
         if not plan.rows_tried:
             plan.rows = RowPlan.learn(calls, batch, getattr(loader, "batch_size", None))
             plan.rows_tried = any(bool((call.targets >= 0).any()) for call in calls)
@@ -172,6 +168,3 @@ class Capture:
             self.pause()
             for anchor in self._plan.anchors:
                 self._hooks.add(anchor, self._switch_on)
-
-    def _kind(self) -> frozenset[type]:
-        return frozenset(map(type, self.module.modules()))

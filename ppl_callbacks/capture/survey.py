@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -107,6 +108,7 @@ class Survey:
     first_leaf: nn.Module | None = None
     last_leaves: list[nn.Module] = field(default_factory=list)  # to run before the first loss
     nodes: dict[int, Any] = field(default_factory=dict)  # the `grad_fn` of each event, by `id`
+    trained_nodes: set[Any] = field(default_factory=set)  # behind the step's backward passes
     details: dict[int, Detail] = field(default_factory=dict)
     unnormalised: set[int] = field(default_factory=set)  # `nll_loss` calls on something else
     heads: dict[int, Tensor | Port | None] = field(default_factory=dict)  # by output width
@@ -160,9 +162,9 @@ class Survey:
                 self._picks.append((result, args[1]))
         else:
             self.spliced |= is_splice(func, result)
-        if self.detach_lookups and self.lookups and isinstance(result, Tensor):
-            if result.requires_grad and result.shape[:-1] == self.lookups[0].ids.shape:
-                self.last_states = result
+        replayed = self.detach_lookups and self.lookups and isinstance(result, Tensor)
+        if replayed and result.requires_grad and result.shape[:-1] == self.lookups[0].ids.shape:
+            self.last_states = result
         return result
 
     def called(self, call: upstream.ModuleCall) -> None:
@@ -178,8 +180,11 @@ class Survey:
         self._scoring = True
         if result is not None:
             self.nodes[id(call)] = result.grad_fn
-        if loss is None or not call.targets.numel():
-            return
+        if loss is not None and call.targets.numel():
+            with suppress(torch.OutOfMemoryError):  # then the logits read "not checked"
+                self._look_closer(call, loss, result)
+
+    def _look_closer(self, call: Call, loss: Loss, result: Tensor | None) -> None:
         if loss.log_probs and next(loss.logit_blocks()).float().logsumexp(-1).abs().median() > 0.25:
             self.unnormalised.add(id(call))
         if self.deep:

@@ -15,7 +15,7 @@ from ppl_callbacks.capture import calls, masks
 from ppl_callbacks.capture.calls import Call, Loss
 from ppl_callbacks.capture.masks import Use
 from ppl_callbacks.capture.survey import LOOKUPS, Lookup, Survey, is_splice, lookup_of
-from ppl_callbacks.upstream import never_compiled_alone, runs_while_tracing
+from ppl_callbacks.upstream import in_vmap_or_grad, never_compiled_alone, runs_while_tracing
 
 LOSSES = (F.cross_entropy, F.nll_loss, calls.LINEAR_CROSS_ENTROPY)
 LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, Tensor.log_softmax)
@@ -96,8 +96,14 @@ class Watcher(TorchFunctionMode):
 
     def scored(self, call: Call, loss: Loss | None, result: Tensor | None) -> None:
         self.note(call)
-        if not torch.compiler.is_compiling() and self.survey is not None:
+        if torch.compiler.is_compiling():
+            self.note("compiled")
+        elif self.survey is not None:
             self.survey.scored(call, loss, result)
+
+    def ran_compiled(self) -> bool:
+        """Whether a graph, even a cached one, embedded or scored ids in this step."""
+        return any(isinstance(event, Lookup | str) for event in self.events())
 
     def events(self) -> list[Event]:
         found, link = [], self._last
@@ -113,6 +119,8 @@ class Watcher(TorchFunctionMode):
         self.survey = None
 
     def _score(self, func: Callable, args: tuple[Any, ...], kwargs: Any, loss: Loss) -> Tensor:
+        if not torch.compiler.is_compiling() and in_vmap_or_grad():
+            return func(*args, **kwargs)
         if loss.log_probs and self._softmaxed is not None:
             # Half-precision log-probabilities are rounded; the logits behind them are not.
             logits, rounded = self._softmaxed
@@ -130,15 +138,15 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _follow(self, func: Callable, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
-        shadows, use = masks.follow(func, args, kwargs, result)
+        shadows, uses = masks.follow(func, args, kwargs, result)
         for tensor, shadow in shadows:
             setattr(tensor, masks.ATTRIBUTE, shadow)
-        if use is not None:
+        for use in uses:
             self.note(use)
         if not torch.compiler.is_compiling():
             self._shadowed += [tensor for tensor, _ in shadows]
-            if use is not None and self.survey is not None and isinstance(result, Tensor):
-                self.survey.nodes[id(use)] = result.grad_fn
+            if self.survey is not None and isinstance(result, Tensor):
+                self.survey.nodes.update({id(use): result.grad_fn for use in uses})
 
 
 def _same_rows(made: Tensor, given: Tensor) -> bool:

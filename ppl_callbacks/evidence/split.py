@@ -32,7 +32,7 @@ def profile(blocks: Iterable[Tensor], targets: Tensor) -> Profile:
     others = max(0, len(scored) - 1)
     # Cyclic shifts of the scored targets: all of them in a small batch, else evenly spread ones.
     shuffles = min(others, max(16, SHUFFLED_CELLS // len(targets)))
-    shifts = 1 + ((torch.arange(shuffles) + 0.5) * (others / max(1, shuffles))).long()
+    shifts = 1 + (2 * torch.arange(shuffles) + 1) * others // max(1, 2 * shuffles)
     rank = (targets >= 0).cumsum(0) - 1
     partners = scored[(rank[:, None] + shifts.to(rank.device)) % max(1, len(scored))]
     asked = torch.cat([targets[:, None], targets[partners]], 1).clamp(min=0)

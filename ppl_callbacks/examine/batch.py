@@ -61,9 +61,10 @@ def _add_totals(found: FirstBatch, subject: Subject) -> None:
 
 
 def _add_split(found: FirstBatch, subject: Subject, best: Alignment | None) -> None:
-    if not all(subject.details):
-        why = "only the loss was recorded" if subject.calls[0].recorded else "the loss is compiled"
-        return found.skip(f"{why}, so its logits were not seen", *FROM_LOGITS)
+    calls = zip(subject.calls, subject.details, strict=True)
+    if not all(detail or not call.targets.numel() for call, detail in calls):
+        found.skip("the logits were not seen: the loss is fused or compiled", *FROM_LOGITS)
+        return
     targets = torch.cat(subject.parts)
     novel = targets != targets.roll(1)
     if best is not None and best.shift > 0:
@@ -76,7 +77,6 @@ def _add_split(found: FirstBatch, subject: Subject, best: Alignment | None) -> N
         if detail
     ]
     found.split = Split.total(splits)
-    return None
 
 
 def _add_layout(

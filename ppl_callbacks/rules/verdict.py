@@ -91,7 +91,8 @@ def loss_too_low(start: Start) -> Finding | None:
         context = split.novel_context
         if context > -max(0.9 * start.margin, 4 * split.novel_stderr):
             return note("the model knows how often tokens occur or repeat, not the answers.")
-        if not fresh and split.prior < context / 4:
+        biased = fresh and start.frequency_bias
+        if start.origin != "fresh" and not biased and split.prior < context / 4:
             return note("it knows both token frequencies and answers, as trained weights do.")
         how = f"Context gives {split.context:+.2f} nats, and token frequencies {split.prior:+.2f}."
     level: Level = "error" if start.origin == "fresh" else "warning"

@@ -1,0 +1,103 @@
+"""The examples, and the code in the README and the docs, as users run them."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from kit import ROOT, Module, Net, loader, padded, pairs
+
+import ppl_callbacks
+from ppl_callbacks.rules import alarms, step_zero
+
+SHORT = ["--trainer.max_steps", "4", "--trainer.limit_val_batches", "2"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(script, config, *options):
+    command = [
+        sys.executable,
+        ROOT / f"examples/{script}.py",
+        "--config",
+        ROOT / f"configs/{config}.yaml",
+    ]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=250)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "config", "options"),
+    [
+        ("pretrain", "pretrain", ["--trainer.val_check_interval", "2"]),
+        ("train", "finetune", ["--trainer.val_check_interval", "4", "--data.length", "16"]),
+        ("train", "two_processes", []),
+        ("fused_loss", "fused_loss", ["--trainer.val_check_interval", "4"]),
+    ],
+)
+def test_healthy_examples(script, config, options):
+    code, said = run(script, config, *SHORT, *options)
+    assert code == 0, said
+    assert "No fault found" in said
+    assert "ppl_callbacks:" not in said
+    assert (script == "pretrain") == bool(list(Path().rglob("curves.png")))
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        ("no-mask", "ERROR answer-visible"),
+        ("no-shift", "ERROR labels-not-shifted"),
+        ("two-shifts", "WARNING labels-shifted-twice"),
+        ("softmax", "ERROR wrong-loss-input"),
+        ("view", "WARNING labels-misaligned"),
+        ("summed", "WARNING loss-scale"),
+        ("wide-head", "WARNING logits-too-wide"),
+        ("wrong-ids", "ERROR ids-out-of-range"),
+    ],
+)
+def test_each_way_to_break_a_run(fault, code):
+    status, said = run("broken_run", "broken_run", "--model.fault", fault)
+    assert code in said
+    assert status == code.startswith("ERROR")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    """Snippets may use a `module`, its `loader`, and a step's tensors."""
+    import wandb
+
+    ids = pairs()[0][0]
+    names = {"module": Module(), "loader": loader(pairs()), "ids": ids, "logits": Net()(ids)}
+    names |= {"loss": torch.tensor(1.0), "token_ids": padded()[0]["input_ids"].flatten()}
+    text = page.read_text(encoding="utf-8")
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, names)
+    wandb.teardown()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_docstring_examples():
+    for name in ppl_callbacks.__all__:
+        [test, *_] = doctest.DocTestFinder().find(getattr(ppl_callbacks, name), name)
+        assert test.examples, f"{name} has no example"
+        assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_docs_list_every_code():
+    for page, codes in (("step-zero", step_zero.CODES), ("alarms", alarms.CODES)):
+        text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+        assert [code for code in codes if f"| `{code}` |" not in text] == []
+
+
+def test_the_arithmetic_imports_torch_alone():
+    heavy = "{'pytorch_lightning', 'torchmetrics', 'transformers', 'wandb'}"
+    parts = ", ".join(
+        f"ppl_callbacks.{x}"
+        for x in ("cli", "examine.batch", "rules.step_zero", "tally.evaluation")
+    )
+    program = f"import sys, {parts}; sys.exit(len({heavy} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
