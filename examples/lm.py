@@ -7,7 +7,6 @@ from pydoc_data.topics import topics
 import pytorch_lightning as pl
 import torch
 import transformers as hf
-import wandb
 from pytorch_lightning.cli import LightningCLI
 from torch.utils.data import DataLoader
 
@@ -74,10 +73,16 @@ class LanguageModel(pl.LightningModule):
         return [optimizer], [{"scheduler": decay, "interval": "step"}]
 
 
+def logged_in():
+    """Asking wandb would start its session, after which it ignores WANDB_MODE."""
+    saved = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    return "WANDB_API_KEY" in os.environ or (saved.exists() and "wandb" in saved.read_text())
+
+
 def fit(module=LanguageModel):
     """Train as the command line and its YAML say. W&B runs offline unless you are logged in."""
-    if "WANDB_MODE" not in os.environ and not wandb.login(prompt=False, verify=False):
-        os.environ["WANDB_MODE"] = "offline"
+    if not logged_in():
+        os.environ.setdefault("WANDB_MODE", "offline")
     cli = LightningCLI(
         module, Text, run=False, save_config_callback=None, seed_everything_default=0
     )

@@ -9,7 +9,7 @@ from kit import TEXT, Attention, Module, Net, cross_entropy, loader, trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from test_step_zero import Conv
 
-from ppl_callbacks import PerplexityAlarms, PerplexityMonitor
+from ppl_callbacks import PerplexityAlarms, PerplexityMonitor, Totals
 from ppl_callbacks.evidence.seen import (
     Overlap,
     PassageSample,
@@ -17,6 +17,7 @@ from ppl_callbacks.evidence.seen import (
     ngram_hashes,
     telling_hashes,
 )
+from ppl_callbacks.rules.spikes import SpikeWatch
 
 CHARS = torch.tensor(list(re.sub(r"\W+", " ", TEXT).lower().encode("ascii", "ignore"))) % 64
 
@@ -110,6 +111,14 @@ def test_a_spike_between_logging_points(lasting):
     assert ("has not come back" if lasting else "came back by step 124") in watch.findings[
         0
     ].message
+
+
+@pytest.mark.parametrize(("heights", "fires"), [([2], False), ([4], True), ([2, 2, 2, 2], True)])
+def test_one_harder_batch_is_no_spike(heights, fires):
+    losses = (6 + 0.2 * torch.randn(100)).tolist() + [6 + height for height in heights] + [6]
+    watch = SpikeWatch()
+    found = [watch.see(step, Totals(1000 * nll, 1000)) for step, nll in enumerate(losses)]
+    assert any(found) == fires
 
 
 def test_non_finite_names_its_first_step_once():

@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 import torch
@@ -87,11 +88,11 @@ def test_eval_names_a_collapse(run):
 
 
 @pytest.mark.parametrize("tokenizer", ["words", "chars", GPT2])
-def test_marks_and_line_ends_do_not_matter(run, tokenizer):
+def test_marks_accents_and_line_ends_do_not_matter(run, tokenizer):
     line = f"baseline --train text.txt --text text.txt --tokenizer {tokenizer} --json"
     clean = run(line)
     for newline in ("\r\n", "\r"):
-        Path("text.txt").write_text(PROSE, encoding="utf-8-sig", newline=newline)
+        Path("text.txt").write_text(normalize("NFD", PROSE), encoding="utf-8-sig", newline=newline)
         assert run(line) == clean
 
 

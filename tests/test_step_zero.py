@@ -108,6 +108,12 @@ class Seq2Seq(nn.Module):
         return self.head(self.body(self.embed(source), self.embed(previous), tgt_mask=mask))
 
 
+class FedBoth(Net):
+    def forward(self, inputs):
+        x = self.embed(inputs[0]) + self.embed(inputs[1])
+        return self.head(x + self.mixer(x))
+
+
 class Checkpointed(nn.Module):
     def __init__(self, inner, **options):
         super().__init__()
@@ -228,6 +234,7 @@ FAULTY = [
     ("labels-not-shifted", "both sliced", lambda: with_loss(lambda z, y: cross_entropy(z[:, 1:], y[:, 1:]), batches=mapped(lambda x, y: (x, x)))),
     ("labels-not-shifted", "dna", lambda: dna(shift=0)),
     ("labels-not-shifted", "frozen, one row", lambda: Module(frozen(Net()), batches=mapped(lambda x, y: (x, x), pairs(rows=1)))),
+    ("labels-not-shifted", "targets embedded too", lambda: Module(FedBoth(Conv()), batches=mapped(lambda x, y: ((x, y), y)))),
     ("answer-visible", "centred convolution", lambda: Module(Net(Conv(ahead=1)))),
     ("answer-visible", "circular fft", lambda: Module(Net(LongConv(padded=False)))),
     ("answer-visible", "two-way gru", lambda: time_major(Recurrent(batch_first=False, both_ways=True))),
@@ -270,6 +277,7 @@ FAULTY = [
     ("no-targets", "mask of zeros", lambda: with_loss(lambda z, y: (cross_entropy(z, y, reduction="none") * torch.zeros(y.numel())).sum())),
     ("loss-scale", "by rows", lambda: with_loss(lambda z, y: cross_entropy(z, y, reduction="sum") / len(y))),
     ("loss-scale", "by positions", lambda: with_loss(lambda z, y: cross_entropy(z, y.masked_fill(y % 3 == 0, -100), reduction="none").mean())),
+    ("loss-scale", "a mean, by rows", lambda: with_loss(lambda z, y: cross_entropy(z, y) / len(y))),
     ("logits-too-wide", "scaled up", lambda: with_loss(lambda z, y: cross_entropy(8 * z, y), Net(Conv()))),
     ("vocab-mismatch", "added tokens", Module, tokenizer(V + 2)),
     ("vocab-mismatch", "another's", lambda: Module(Net(vocab=3 * V)), tokenizer()),
@@ -286,6 +294,7 @@ HEALTHY = [
     ("answer-visible", "fft", lambda: Module(Net(LongConv()))),
     ("answer-visible", "prefix", lambda: Module(Net(Attention(mask=prefix_mask)))),
     ("answer-visible", "denoising", denoising),
+    ("answer-visible", "copy task", lambda: Module(Seq2Seq(), batches=mapped(lambda x, y: ((y, x), y)))),
     ("answer-visible", "right to left", lambda: Module(Net(Attention(mask=torch.triu)), batches=mapped(lambda x, y: (y, x)))),
     ("answer-visible", "plain indexing", lambda: Module(net(Conv(), embed=Indexed()))),
     ("wrong-loss-input", "log-probabilities", lambda: with_loss(lambda z, y: cross_entropy(z.log_softmax(-1), y))),
@@ -302,6 +311,7 @@ HEALTHY = [
     ("rows-mixed", "sliding rows", lambda: Module(batches=[(w[:, :-1], w[:, 1:]) for w in words()[:80].unfold(0, 17, 1).split(16)])),
     ("targets-unmasked", "kept tokens", lambda: masked_lm(lambda ids, chosen: ids.masked_fill(~chosen, -100))),
     ("padding-scored", "left", lambda: labelled(lambda b: b["labels"], padded(left=True))),
+    ("padding-scored", "dna, with a pad id among its letters", dna, tokenizer(4, pad=0)),
     ("eos-never-scored", "pad is eos", lambda: labelled(lambda b: b["labels"], padded(pad=EOS)), tokenizer(pad=EOS)),
     ("eos-never-scored", "eos begins rows", lambda: Module(batches=mapped(lambda x, y: (x.index_fill(1, torch.tensor([0]), EOS), y))), tokenizer(pad=PAD)),
     ("no-targets", "one target", lambda: with_loss(lambda z, y: cross_entropy(z, F.pad(y[:1, :1], (0, 23, 0, 3), value=-100)))),
@@ -331,6 +341,22 @@ def test_a_near_miss_is_quiet(code, build, options, seed):
     report = diagnose(build(), **options)
     assert alarms(report) == []
     assert code not in report.not_checked
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_masked_model_of_repetitive_text_is_quiet(seed):
+    torch.manual_seed(seed)
+    ids = (torch.rand(2, 80) < 0.02).cumsum(1).add(torch.arange(2)[:, None]) % 4 + 3
+    chosen = torch.rand(ids.shape) < 0.12
+    batch = (ids.masked_fill(chosen, MASK), ids.masked_fill(~chosen, -100))
+    assert (
+        alarms(diagnose(Module(Net(Recurrent(both_ways=True), vocab=7), batches=[batch] * 2))) == []
+    )
+
+
+def test_dividing_by_the_accumulated_batches_again():
+    module = with_loss(lambda z, y: cross_entropy(z, y) / 2)
+    assert alarms(diagnose(module, {"accumulate_grad_batches": 2})) == ["loss-scale"]
 
 
 def test_every_code_has_both_kinds_of_case():

@@ -105,6 +105,9 @@ class StepZeroCheck(SessionCallback):
         if step.survey is not None and step.refusal in (None, NOT_LOG_PROBS):
             specials = {kind: set(self._stated(f"{kind}_token_id")) for kind in ("pad", "eos")}
             examine(found, step, step.survey, batch, specials, lightning.shards_the_model(trainer))
+            if found.totals and (batches := trainer.accumulate_grad_batches) > 1:
+                twice = "the tokens, and then accumulate_grad_batches, as Lightning does too"
+                found.wrong_counts[twice] = batches * found.totals.tokens
             if self.tokenizer is None and self.vocab_size is None:
                 found.skip("pass tokenizer= to compare it with the head", "vocab-mismatch")
             if step.compiled:

@@ -80,16 +80,19 @@ def align(
     if not len(scored):
         return []
     shares = scored.unique(return_counts=True)[1] / len(scored)
-    needed = max(1.0, evidence / -math.log(min(0.9, float(shares.square().sum()))))
+    collision = float(shares.square().sum())
 
     def convincing(found: Alignment) -> bool:
         # Runs of one id, as in padding, match at any shift. Only changes of id count.
-        telling = found.compared & (
-            found.targets != _shifted(found.targets, -1, found.targets.shape[1])
-        )
-        hits = int((found.at(found.shift) == found.targets)[telling].sum())
-        covers = 2 * int(found.compared.sum()) >= len(scored)
-        return covers and hits >= max(needed, 0.9 * int(telling.sum()))
+        targets = found.targets
+        telling = found.compared & (targets != _shifted(targets, -1, targets.shape[1]))
+        count, hits = int(telling.sum()), int((found.at(found.shift) == targets)[telling].sum())
+        if not hits or hits < 0.9 * count or 2 * int(found.compared.sum()) < len(scored):
+            return False
+        # In repetitive text a masked token is also like its neighbours, on both sides alike.
+        mirrored = int((found.at(-found.shift) == targets)[telling].sum()) * bool(found.shift)
+        chance = min(0.9, max(collision, mirrored / count))
+        return hits * math.log(hits / count / chance) >= evidence or not evidence
 
     layouts = list(_layouts(parts, [source.cpu().long() for source in sources]))
     found = [a for layout in layouts for a in _shifts(layout) if convincing(a)]

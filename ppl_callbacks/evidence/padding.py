@@ -20,8 +20,8 @@ class IdCount:
 def scored_padding(targets: Tensor, pad_ids: set[int]) -> IdCount | None:
     """Scored runs of one id at the ends of `(rows, length)` targets.
 
-    The first of each run may be a real end of text. An id that is not known to be padding must
-    fill several rows' ends and never repeat inside a row, which sets it apart from DNA or spaces.
+    The first of each run may be a real end of text. Padding never repeats inside a row, which
+    sets it apart from DNA or spaces. An id that is not known as padding must fill more.
     """
     unscored = targets < 0
     repeats = F.pad((targets[:, 1:] == targets[:, :-1]) & ~unscored[:, 1:], (1, 0))
@@ -34,8 +34,8 @@ def scored_padding(targets: Tensor, pad_ids: set[int]) -> IdCount | None:
         surplus = (run & at_edge).sum(1)
         count, rows = int(surplus.sum()), int((surplus >= 2).sum())
         looks_padded = count >= 32 or (rows >= 2 and count >= 8)
-        known_or_likely = count >= 3 if pad in pad_ids else looks_padded and not run[~at_edge].any()
-        if known_or_likely and (best is None or count > best.count):
+        enough = count >= 3 if pad in pad_ids else looks_padded
+        if enough and not run[~at_edge].any() and (best is None or count > best.count):
             best = IdCount(pad, int(((targets == pad) & at_edge).sum()))
     return best
 

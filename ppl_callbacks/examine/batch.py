@@ -37,7 +37,6 @@ def examine(
     if not subject.scored.any() or found.strays:
         return
     ties = align(subject.parts, [lookup.ids for lookup in subject.lookups])
-    ties = [tie for tie in ties if tie.source == ties[0].source]
     best = probe(found, subject, ties, isinstance(batch, Mapping), sharded)
     _add_split(found, subject, best)
     _add_layout(found, subject, best, batch, specials, step.spliced)
@@ -114,6 +113,8 @@ def _add_layout(
         rows, length = grid.shape
         found.wrong_counts |= {"the number of rows": rows, "the length of a row": length}
         found.wrong_counts["all positions, scored or not"] = rows * length
+        if rows > 2:  # a half is more often a weight
+            found.wrong_counts["the tokens, and then the rows"] = rows * int((grid >= 0).sum())
         if best is not None:
             found.wrong_counts["all input tokens"] = best.ids.numel()
 

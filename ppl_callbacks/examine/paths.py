@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -30,12 +32,28 @@ def probe(
             if best is None:
                 _probe_unaligned(found, subject, batch_major)
             else:
+                ties = _fed_the_targets(subject, ties) or ties
+                ties = [tie for tie in ties if tie.source == ties[0].source]
                 best = _probe_aligned(found, subject, ties)
     except CannotProbe as reason:
         found.skip(str(reason), *FROM_PATHS)
     except Exception as error:  # the user's network, or memory. Its text might quote their data
         found.skip(f"the probe could not run ({type(error).__name__})", *FROM_PATHS)
     return best
+
+
+def _fed_the_targets(subject: Subject, ties: list[Alignment]) -> list[Alignment]:
+    """Beside the right inputs, the targets themselves may be embedded.
+
+    An encoder that reads them whole may be meant to. Feeding each to its own position is not.
+    """
+    twins = [tie for tie in ties if tie.shift == 0 and tie.source != ties[0].source]
+    twins = [tie for tie in twins if tie.source == twins[0].source]
+    trial = FirstBatch()
+    if twins and _own_graph_inputs(subject, subject.lookups[twins[0].source].ids):
+        with suppress(CannotProbe):
+            _probe_aligned(trial, subject, twins)
+    return twins if trial.sights and all(s.target_is_strongest for s in trial.sights) else []
 
 
 def _probe_aligned(found: FirstBatch, subject: Subject, ties: list[Alignment]) -> Alignment:

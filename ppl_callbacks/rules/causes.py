@@ -18,6 +18,8 @@ def ids_out_of_range(batch: FirstBatch) -> Finding | None:
     if (strays := batch.strays) is None:
         return None
     fix = "size the embedding and the head to len(tokenizer), or use the model's own tokenizer."
+    if strays.where == "embedding":
+        fix += " If that table is of positions, shorten the rows."
     if min(strays.examples) < 0:
         fix = "keep negative ids out of the inputs, and give the loss the labels' ignore_index."
     return finding(

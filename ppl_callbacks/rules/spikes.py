@@ -48,7 +48,14 @@ class SpikeWatch:
     def _follow(self, step: int, nll: float, jump: float) -> Finding | None:
         age, self.peak = step - (self.start or 0), max(self.peak, nll)
         if jump < max(3 * self._spread(), LEAST_JUMP / 2):
-            found, self.start = self._tell(f"It came back by step {step:,}."), None
+            # A batch from a rare domain costs more for a step. Learn its size, and keep quiet.
+            height, found = self.peak - self.level, None
+            hard_batch = max(self.level / 2, 32 / math.sqrt(self.tokens))
+            if age <= 2 and height < min(hard_batch, 20 * self._spread()):
+                self.jumps.append(height)
+            else:
+                found = self._tell(f"It came back by step {step:,}.")
+            self.start = None
             return found
         if age >= MEMORY:  # this is the new normal
             self.start, self.tokens, self.jumps = None, 0.0, []

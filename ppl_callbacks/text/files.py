@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,17 +10,17 @@ PIECE_CHARS = 1 << 15
 
 
 def read_pieces(path: Path, max_bytes: int) -> Iterator[str]:
-    """A UTF-8 file's text, without a byte-order mark and with `\\n` for every line end."""
+    """A UTF-8 file's text, with no byte-order mark, `\\n` for line ends, and composed accents."""
     if path.stat().st_size > max_bytes:
         raise ValueError(f"{path} is over the limit of {max_bytes >> 20:,} MiB. Use a part of it.")
     blank = True
     try:
         with path.open(encoding="utf-8-sig") as file:
-            while piece := file.read(PIECE_CHARS):
+            while piece := file.read(PIECE_CHARS) + file.readline(PIECE_CHARS):
                 if "\0" in piece:  # UTF-16 without its mark is valid UTF-8, full of these
                     raise UnicodeError
                 blank = blank and piece.isspace()
-                yield piece
+                yield unicodedata.normalize("NFC", piece)
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     if blank:
