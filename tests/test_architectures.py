@@ -15,8 +15,8 @@ CAUSAL = [
 SEQ2SEQ = ["t5", "bart", "mbart", "pegasus", "marian"]
 MASKED = ["bert", "roberta", "distilbert", "albert", "electra", "modernbert"]
 SMALL = {
-    "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2,
-    "intermediate_size": 32, "head_dim": 16, "rotary_dim": 8, "ffn_dim": 32, "dff": 32, "d_ff": 32,
+    "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4,
+    "intermediate_size": 32, "head_dim": 8, "rotary_dim": 4, "ffn_dim": 32, "dff": 32, "d_ff": 32,
     "word_embed_proj_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "d_kv": 16,
     "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "decoder_layers": 2,
     "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "encoder_ffn_dim": 32, "vocab_size": V,

@@ -23,6 +23,7 @@ class Run:
 
     def __init__(self):
         wandb.finish()
+        wandb.teardown()  # waits until the file is whole
         [path] = Path("wandb").glob("offline-run-*/*.wandb")
         data, place, pending, self.records = path.read_bytes(), 7, b"", []
         self.files = path.parent / "files"
