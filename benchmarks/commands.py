@@ -5,7 +5,6 @@ python benchmarks/commands.py [TEXT.txt]    (default: Python's own help topics)
 
 import contextlib
 import io
-import os
 import subprocess
 import sys
 import tempfile
@@ -55,17 +54,18 @@ def nltk_baselines(train, held_out, split):
 
 
 def peak_megabytes(*arguments):
-    program = "import sys; from ppl_callbacks.cli import main; sys.exit(main())"
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    child = subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], **silent)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1024
+    """From the child itself, on Linux. Its `ru_maxrss` would start at this process's size."""
+    program = "import ppl_callbacks.cli as c; c.main(); print(open('/proc/self/status').read())"
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "bits_per_byte" in said
+    return int(said.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def main(folder):
     print(hardware())
     hf.logging.disable_progress_bar()
+    hf.logging.set_verbosity_error()
     text = Path(sys.argv[1]).read_text() if sys.argv[1:] else "\n".join(topics.values())
     cut = len(text) * 9 // 10
     parts = {

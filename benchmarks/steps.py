@@ -155,5 +155,7 @@ if __name__ == "__main__":
         sys.stdout.flush()
         os._exit(0)  # past the paused Trainers
     print(hardware(), flush=True)
+    # Left to itself glibc hands large blocks back, and page faults then swamp the differences.
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
     for arguments in itertools.product(MODELS, ("fit", "validate")):
         subprocess.run([sys.executable, __file__, *arguments], check=True)

@@ -13,6 +13,7 @@ trainer:
     - class_path: ppl_callbacks.PerplexityMonitor
       init_args: {tokenizer: *bytes, baselines: true}
     - class_path: ppl_callbacks.PerplexityAlarms
+    - class_path: TQDMProgressBar
   logger:
     - class_path: WandbLogger
       init_args: {project: ppl-callbacks, save_dir: runs}

@@ -83,6 +83,7 @@ def fit(module=LanguageModel):
     """Train as the command line and its YAML say. W&B runs offline unless you are logged in."""
     if not logged_in():
         os.environ.setdefault("WANDB_MODE", "offline")
+    Path("runs").mkdir(exist_ok=True)
     cli = LightningCLI(
         module, Text, run=False, save_config_callback=None, seed_everything_default=0
     )

@@ -108,6 +108,8 @@ MASKS = {
     "in place": lambda x, keep: x.clone().mul_(keep).sum() / keep.sum(),
     "by row": lambda x, keep: ((x * keep).sum(1) / keep.sum(1)).mean(),
     "transposed": lambda x, keep: (x.T * keep.T).sum() / keep.sum(),
+    "made contiguous": lambda x, keep: (x.T.contiguous().view(-1) * keep.T.flatten()).sum() / keep.sum(),
+    "by keyword": lambda x, keep: (torch.cat(tensors=x.unbind()) * keep.flatten()).sum() / keep.sum(),
     "row slices": lambda x, keep: torch.cat([r[:n] for r, n in zip(x, keep.sum(1), strict=True)]).mean(),
     "rows, then cells": lambda x, keep: (x[keep[:, 0]] * keep[keep[:, 0]]).sum() / keep.sum(),
     "logged unmasked": lambda x, keep: (x.mean(), (x * keep).sum() / keep.sum())[1],
@@ -265,6 +267,16 @@ def test_chunks_of_rows_that_overlap_are_no_second_pass(stride):
     loss = on_pairs(lambda z, y: sum(map(cross_entropy, z.chunk(2), y.chunk(2))) / 2)
     module = Module(step=loss, batches=[(rows[:, :-1], rows[:, 1:])] * 4)
     assert_exact(fit(module, PerplexityMonitor()).last, module)
+
+
+def test_an_op_that_cannot_be_followed_costs_the_figure_and_not_the_run():
+    def loss(z, y):
+        per_token(z, y).view(torch.float16).view(4, 48)
+        return z.mean()
+
+    with pytest.warns(UserWarning, match="could not follow"):
+        assert fit(module := Module(step=on_pairs(loss)), PerplexityMonitor()).rows == []
+    assert module.global_step == 2
 
 
 def test_a_loss_under_vmap_is_left_alone():

@@ -60,8 +60,8 @@ def follow(
 ) -> tuple[list[tuple[Tensor, Shadow]], list[Use]]:
     """The shadows of an op's results, and the uses that it makes of the losses."""
     operands = [*args, *kwargs.values()]
-    if args and isinstance(args[0], list | tuple):
-        operands = [*args[0]]
+    if operands and isinstance(operands[0], list | tuple):
+        operands = [*operands[0]]
     shadows = [shadow for shadow in map(shadow_of, operands) if shadow is not None]
     if not shadows:
         return [], []
@@ -74,15 +74,16 @@ def follow(
         return [], []
 
     first = shadow_of(operands[0])
+    options = {k: v for k, v in kwargs.items() if k not in ("out", "input", "tensors", "value")}
     if name == "setitem":
         shadow = _assigned(*args)
         return [(args[0], shadow)], [Use(shadow, False, False)]
     calls, index = shadows[0].calls, _masked(name, operands, shadows[0].index)
     if index is None and name in JOINS:
         calls, indices = _renumbered(operands)
-        index = func(indices, *args[1:], **kwargs)
-    elif index is None and name in RESHAPES and first is not None and args:
-        moved = func(first.index, *args[1:], **kwargs)
+        index = func(indices, *args[1:], **options)
+    elif index is None and name in RESHAPES and first is not None:
+        moved = func(first.index.contiguous(), *args[1:], **options)
         moved = moved if isinstance(moved, list | tuple) else [moved]
         pairs = [(t, Shadow(calls, i)) for t, i in zip(results, moved, strict=True)]
         return pairs, [Use(pairs[0][1], False, False)] if name == "getitem" else []

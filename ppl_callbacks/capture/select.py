@@ -23,6 +23,7 @@ ADD_THE_LINE = (
 )
 NO_LOSS = "the step made no cross_entropy, nll_loss or linear_cross_entropy call on token ids"
 TWO_PASSES = "the step scores the same targets twice, and we cannot tell which pass is the model's"
+UNFOLLOWED = "we could not follow which of its per-token losses the step keeps"
 NOT_LOG_PROBS = "what the step gives to nll_loss is not log-probabilities"
 NOT_LANGUAGE = (
     "this does not look like a language model: it scores one class a row, and embeds no such ids"

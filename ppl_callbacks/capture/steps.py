@@ -14,9 +14,9 @@ from ppl_callbacks.capture import record
 from ppl_callbacks.capture.calls import Call
 from ppl_callbacks.capture.masks import Use
 from ppl_callbacks.capture.scores import Captured, RowPlan, batch_tensors
-from ppl_callbacks.capture.select import NO_LOSS, Choice, choose, walk
+from ppl_callbacks.capture.select import NO_LOSS, UNFOLLOWED, Choice, choose, walk
 from ppl_callbacks.capture.survey import Lookup, Survey
-from ppl_callbacks.capture.watcher import Tracing, Watcher
+from ppl_callbacks.capture.watcher import LOST, Tracing, Watcher
 
 SURVEYS = 8  # the most steps of one kind that are watched whole, in search of a loss
 
@@ -27,6 +27,7 @@ class Plan:
 
     entry: nn.Module | None = None
     anchors: frozenset[nn.Module] = frozenset()
+    skips: bool = False  # whether there is anything between them
     surveys: int = 0
     stale: bool = True
     tables: set[int] = field(default_factory=set)
@@ -34,7 +35,6 @@ class Plan:
     lone_head: int | None = None  # the width at which a step's only call needs no choice
     rows: RowPlan | None = None
     rows_tried: bool = False
-    skips: bool = False  # whether there is anything between them
 
 
 @dataclass(slots=True)
@@ -132,6 +132,8 @@ class Capture:
         spliced = survey is not None and (survey.spliced or "splice" in events)
         if not calls:
             return Step({}, lookups, spliced, survey, NO_LOSS)
+        if LOST in events and not calls[0].recorded:
+            return Step({}, lookups, spliced, survey, UNFOLLOWED)
 
         shape = (calls[0].recorded, sum(use.summed for use in uses), *(c.classes for c in calls))
         if shape not in plan.choices:

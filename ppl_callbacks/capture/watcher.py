@@ -22,6 +22,8 @@ LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, Tensor.log_softmax)
 
 WATCHED = {*LOSSES, *LOG_SOFTMAX}
 
+LOST = "lost the per-token losses"
+
 Event = Call | Use | Lookup | str
 
 
@@ -103,7 +105,7 @@ class Watcher(TorchFunctionMode):
 
     def ran_compiled(self) -> bool:
         """Whether a graph, even a cached one, embedded or scored ids in this step."""
-        return any(isinstance(event, Lookup | str) for event in self.events())
+        return any(isinstance(e, Lookup) or e in ("compiled", "splice") for e in self.events())
 
     def events(self) -> list[Event]:
         found, link = [], self._last
@@ -138,7 +140,11 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _follow(self, func: Callable, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
-        shadows, uses = masks.follow(func, args, kwargs, result)
+        try:
+            shadows, uses = masks.follow(func, args, kwargs, result)
+        except (RuntimeError, TypeError, IndexError):  # an op that its shadow cannot repeat
+            self.note(LOST)
+            return
         for tensor, shadow in shadows:
             setattr(tensor, masks.ATTRIBUTE, shadow)
         for use in uses:

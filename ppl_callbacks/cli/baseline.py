@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from array import array
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +85,8 @@ def _words(train: str, held_out: str) -> tuple[int, list[Text], list[str]]:
     words = [train.split(), held_out.split()]
     index = {word: i for i, word in enumerate(dict.fromkeys(words[0]))}
     unknown = index.setdefault("<unk>", len(index))
-    ids = [torch.tensor([index.get(word, unknown) for word in text]) for text in words]
+    codes = [array("q", map(index.get, text, repeat(unknown))) for text in words]
+    ids = [torch.frombuffer(text, dtype=torch.int64) for text in codes]
     scored = [" ".join(["", *text[1:]]) for text in words]
     return len(index), [_sized(*pair, unknown) for pair in zip(ids, scored, strict=True)], []
 
