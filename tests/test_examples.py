@@ -67,15 +67,12 @@ def test_each_way_to_break_a_run(fault, code):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page):
     """Snippets may use a `module`, its `loader`, and a step's tensors."""
-    import wandb
-
     ids = pairs()[0][0]
     names = {"module": Module(), "loader": loader(pairs()), "ids": ids, "logits": Net()(ids)}
     names |= {"loss": torch.tensor(1.0), "token_ids": padded()[0]["input_ids"].flatten()}
     text = page.read_text(encoding="utf-8")
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(snippet, names)
-    wandb.teardown()
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 

@@ -51,12 +51,6 @@ class Run:
         return (self.files / path).read_text(encoding="utf-8")
 
 
-@pytest.fixture(autouse=True)
-def no_run_left_open():
-    yield
-    wandb.teardown()  # its service remembers the folder
-
-
 def test_curves_summary_and_views():
     module = Module(batches=pairs(8))
     callbacks = StepZeroCheck(), PerplexityMonitor(baselines=True)
