@@ -286,6 +286,13 @@ def test_a_loss_under_vmap_is_left_alone():
     assert module.global_step == 2
 
 
+def test_a_look_ahead_head_is_left_out_of_a_time_major_step():
+    loss = on_pairs(lambda z, y: cross_entropy(z, y) + 0.3 * cross_entropy(2 * z[:-1], y[1:]))
+    batches = [(x.T.contiguous(), y.T.contiguous()) for x, y in pairs(rows=9)]
+    module = Module(step=loss, batches=batches)
+    assert_exact(fit(module, PerplexityMonitor()).last, module)
+
+
 def test_heads_that_take_turns_are_both_counted():
     def step(module, batch):
         logits = module.net[module.global_step % 2](batch[0])

@@ -139,7 +139,7 @@ def _first_pass(
             )
         ):
             targets = [torch.cat([call.targets for call in group]) for group in groups]
-            shifts = [_repeats(targets[0], later, rows) for later in targets[1:]]
+            shifts = [_repeats(targets[0], later, rows, cells // rows) for later in targets[1:]]
             if None in shifts or (any(shifts) and predictions <= cells):
                 continue
             nll = [_mean([masked[id(call)] for call in group]) for group in groups]
@@ -151,11 +151,17 @@ def _first_pass(
     return calls, None
 
 
-def _repeats(first: Tensor, later: Tensor, rows: int) -> int | None:
-    """By how many positions `later` is `first` moved ahead, if it is."""
+def _repeats(first: Tensor, later: Tensor, rows: int, columns: int) -> int | None:
+    """By how many positions `later` is `first` moved ahead, along either axis of the batch."""
     if len(first) % rows or len(later) % rows:
         rows = 1
-    first, later = first.view(rows, -1), later.view(rows, -1)
+    shift = _ahead(first.view(rows, -1), later.view(rows, -1))
+    if shift is None and columns and not (len(first) % columns or len(later) % columns):
+        return _ahead(first.view(-1, columns).T, later.view(-1, columns).T)
+    return shift
+
+
+def _ahead(first: Tensor, later: Tensor) -> int | None:
     for shift in range(8):
         length = min(first.shape[1] - shift, later.shape[1])
         if length <= 0:
