@@ -98,7 +98,7 @@ def main(folder):
     ids = 9 * 4 * len(tokenizer.encode(text)) / 2**20
     print(f"eval's peak: {peaks[0]:.0f} MB, {peaks[1]:.0f} on ten times the text (ids: {ids:.0f})")
 
-    imports = ["torch", "ppl_callbacks", "pytorch_lightning", "ppl_callbacks.callbacks.monitor"]
+    imports = ["torch", "ppl_callbacks", "pytorch_lightning", "ppl_callbacks.monitor.feature"]
     start = {x: lambda x=x: subprocess.run([sys.executable, "-c", f"import {x}"]) for x in imports}
     for name, seconds in race(start, 5).items():
         print(f"import {name}: {min(seconds):.2f} s")

@@ -10,10 +10,10 @@ from ppl_callbacks.text.windows import SlidingWindows
 from ppl_callbacks.totals import Totals
 
 if TYPE_CHECKING:
-    from ppl_callbacks.callbacks.alarms import PerplexityAlarms
-    from ppl_callbacks.callbacks.monitor import PerplexityMonitor
-    from ppl_callbacks.callbacks.step_zero import StepZeroCheck
+    from ppl_callbacks.alarms.feature import PerplexityAlarms
     from ppl_callbacks.metric import Perplexity
+    from ppl_callbacks.monitor.feature import PerplexityMonitor
+    from ppl_callbacks.step_zero.feature import StepZeroCheck
 
 __all__ = [
     "Finding",
@@ -32,9 +32,9 @@ __all__ = [
 # Lightning and torchmetrics take seconds to import, and the command needs neither.
 _LOADED_ON_USE = {
     "Perplexity": "metric",
-    "PerplexityAlarms": "callbacks.alarms",
-    "PerplexityMonitor": "callbacks.monitor",
-    "StepZeroCheck": "callbacks.step_zero",
+    "PerplexityAlarms": "alarms.feature",
+    "PerplexityMonitor": "monitor.feature",
+    "StepZeroCheck": "step_zero.feature",
 }
 
 

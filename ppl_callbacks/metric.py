@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, text
 
+from ppl_callbacks.distributed import all_gather
 from ppl_callbacks.nll import check_aligned, cpu_totals, out_of_range, stray_id, token_nll
-from ppl_callbacks.ranks import all_gather
 from ppl_callbacks.tensors import as_float64
 from ppl_callbacks.totals import IGNORE_INDEX, Totals
 

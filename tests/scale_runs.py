@@ -40,7 +40,7 @@ from ppl_callbacks import (
     StepZeroCheck,
     StepZeroError,
 )
-from ppl_callbacks.evidence.sequences import SequenceTotals, add_up, row_sums
+from ppl_callbacks.sequences import SequenceTotals, add_up, row_sums
 
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")

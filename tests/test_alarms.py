@@ -10,14 +10,14 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from test_step_zero import Conv
 
 from ppl_callbacks import PerplexityAlarms, PerplexityMonitor, Totals
-from ppl_callbacks.evidence.seen import (
+from ppl_callbacks.alarms.seen import (
     Overlap,
     PassageSample,
     SeenSketch,
     ngram_hashes,
     telling_hashes,
 )
-from ppl_callbacks.rules.spikes import SpikeWatch
+from ppl_callbacks.alarms.spikes import SpikeWatch
 
 CHARS = torch.tensor(list(re.sub(r"\W+", " ", TEXT).lower().encode("ascii", "ignore"))) % 64
 

@@ -36,8 +36,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ppl_callbacks import StepZeroCheck, StepZeroError, record_logits, record_loss
-from ppl_callbacks.evidence.first_batch import FirstBatch
-from ppl_callbacks.rules.step_zero import CODES, judge
+from ppl_callbacks.step_zero.evidence.first_batch import FirstBatch
+from ppl_callbacks.step_zero.judge import CODES, judge
 
 
 class Conv(nn.Module):

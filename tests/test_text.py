@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from vocabularies import BERT, GPT2, HARD_TEXTS, T5, byte_fallback, published
 
 from ppl_callbacks import NGramModel, PerplexityMonitor, SlidingWindows
-from ppl_callbacks.evidence.sequences import SequenceTotals, add_up, row_sums
+from ppl_callbacks.sequences import SequenceTotals, add_up, row_sums
 from ppl_callbacks.text.encode import encode
 
 QUICK = settings(max_examples=60, deadline=None, derandomize=True)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ppl_callbacks.capture.calls import Call, total
-from ppl_callbacks.evidence.layout import Order, align, arrange, as_rows
+from ppl_callbacks.capture.layout import Order, align, arrange, as_rows
 
 
 @dataclass

@@ -14,8 +14,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ppl_callbacks import upstream
 from ppl_callbacks.capture.calls import LINEAR_CROSS_ENTROPY, Call, Loss
-from ppl_callbacks.evidence.first_batch import StrayIds
-from ppl_callbacks.evidence.split import Profile, profile
+from ppl_callbacks.step_zero.evidence.first_batch import StrayIds
+from ppl_callbacks.step_zero.evidence.split import Profile, profile
 from ppl_callbacks.tensors import is_sharded, local
 
 LOOKUPS = (F.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select, F.one_hot)

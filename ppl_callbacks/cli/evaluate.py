@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ppl_callbacks.alarms.rules import collapse
+from ppl_callbacks.alarms.seen import entropy
 from ppl_callbacks.cli.output import table, to_json
-from ppl_callbacks.evidence.seen import entropy
-from ppl_callbacks.rules.alarms import collapse
 from ppl_callbacks.text.encode import encode, needed_bos
 from ppl_callbacks.text.files import read_pieces
 from ppl_callbacks.text.hub import load_causal_model, load_tokenizer

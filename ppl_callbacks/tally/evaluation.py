@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ppl_callbacks import sequences
 from ppl_callbacks.capture.scores import Captured, Scores
-from ppl_callbacks.evidence import sequences
-from ppl_callbacks.evidence.sequences import HASH, ROW_COLUMNS, SUM_COLUMNS, SequenceTotals
+from ppl_callbacks.sequences import HASH, ROW_COLUMNS, SUM_COLUMNS, SequenceTotals
 from ppl_callbacks.tally.backlog import Backlog, stacked
 from ppl_callbacks.tally.repeats import Repeats
 from ppl_callbacks.tensors import as_float64

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from ppl_callbacks.evidence.sequences import (
+from ppl_callbacks.nll import token_nll
+from ppl_callbacks.sequences import (
     ROW_COLUMNS,
     SUM_COLUMNS,
     SequenceTotals,
     add_up,
     row_sums,
 )
-from ppl_callbacks.nll import token_nll
 from ppl_callbacks.text.sizes import TokenSizes
 from ppl_callbacks.text.windows import SlidingWindows
 

@@ -1,0 +1,1 @@
+"""`PerplexityAlarms`: faults that show only as a run goes on."""

@@ -1,1 +1,0 @@
-"""The callbacks, and the session that they share."""

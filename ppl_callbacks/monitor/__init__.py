@@ -1,0 +1,1 @@
+"""`PerplexityMonitor`: the figures."""

@@ -1,0 +1,1 @@
+"""Figures, findings and charts, written to the terminal and to W&B."""

@@ -1,1 +1,0 @@
-"""Small functions from evidence to findings. Torch only."""

@@ -1,0 +1,1 @@
+"""`StepZeroCheck`: evidence from the first batch, and the rules that judge it."""

@@ -1,0 +1,1 @@
+"""Facts about the first batch. Each is a value, or `Missing` with the reason."""

@@ -1,0 +1,1 @@
+"""Tests of which inputs a prediction depends on."""

@@ -1,0 +1,1 @@
+"""Rules: functions from evidence to a finding."""
