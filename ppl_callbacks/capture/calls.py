@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_callbacks.nll import token_nll
 from ppl_callbacks.nll.blocks import blocks
-from ppl_callbacks.tensors import as_float64, is_sharded, local
+from ppl_callbacks.tensors import as_float64, full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
 
 LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # new in torch 2.13
@@ -112,7 +112,7 @@ class Loss:
             if self.head is not None:
                 weight, bias = self.head
                 block = F.linear(block, weight.detach(), None if bias is None else bias.detach())
-            yield local(block).reshape(-1, self.classes)
+            yield full_tensor(block).reshape(-1, self.classes)
 
     def token_nats(self, targets: Tensor) -> Tensor:
         """One more read of the scores, for flat `targets` as `flat_targets` gives them."""
@@ -131,7 +131,7 @@ class Loss:
 
 def flat_targets(targets: Tensor, ignore_index: int) -> Tensor:
     """A copy, since users may write over theirs, with -100 as the only mark for "ignored"."""
-    flat = local(targets) if targets.ndim == 1 else local(targets).reshape(-1)
+    flat = full_tensor(targets) if targets.ndim == 1 else full_tensor(targets).reshape(-1)
     flat = flat.clone() if flat.dtype == torch.int64 else flat.long()
     return flat if ignore_index == IGNORE_INDEX else flat.masked_fill_(flat == ignore_index, -100)
 
@@ -156,6 +156,6 @@ def run(
     targets = flat_targets(loss.targets, loss.ignore_index)
     if nats is None:
         nats, reduction = loss.token_nats(targets), "none"
-    nats = local(nats.detach() if nats.requires_grad else nats)
+    nats = full_tensor(nats.detach() if nats.requires_grad else nats)
     nats = nats.flatten() if reduction == "none" and nats.ndim != 1 else nats
     return result, Call(targets, nats, reduction, loss.classes, result.requires_grad)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl_callbacks.capture.calls import Call, Loss, flat_targets
 from ppl_callbacks.nll import check_aligned, check_ids
-from ppl_callbacks.tensors import local
+from ppl_callbacks.tensors import full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.upstream import never_compiled_alone
 
@@ -61,7 +61,7 @@ def record_loss(
         )
     if vocab_size < 2:
         raise ValueError(f"Expected the head's width as vocab_size, but got {vocab_size}.")
-    nats = local(loss.detach()).to(torch.promote_types(loss.dtype, torch.float32), copy=True)
+    nats = full_tensor(loss.detach()).to(torch.promote_types(loss.dtype, torch.float32), copy=True)
     nats, reduction = (nats.flatten(), "none") if loss.ndim else (nats, "mean")
     flat = flat_targets(targets, ignore_index)
     listening.scored(Call(flat, nats, reduction, vocab_size, loss.requires_grad, True), None, None)

@@ -16,7 +16,7 @@ from ppl_callbacks import upstream
 from ppl_callbacks.capture.calls import LINEAR_CROSS_ENTROPY, Call, Loss
 from ppl_callbacks.step_zero.evidence.first_batch import StrayIds
 from ppl_callbacks.step_zero.evidence.split import Profile, profile
-from ppl_callbacks.tensors import is_sharded, local
+from ppl_callbacks.tensors import full_tensor, is_sharded
 
 LOOKUPS = (F.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select, F.one_hot)
 PROJECTIONS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
@@ -152,7 +152,7 @@ class Survey:
                 lookup.port = Port.at(result)
                 for call in list(upstream.running_modules())[-1:]:
                     self.called(call)
-            lookup.ids = local(lookup.ids).clone()
+            lookup.ids = full_tensor(lookup.ids).clone()
             self.lookups.append(lookup)
         elif func in PROJECTIONS and args and result.ndim:
             if self.deep or self.detach_lookups:
@@ -189,7 +189,7 @@ class Survey:
             self.unnormalised.add(id(call))
         if self.deep:
             head = self.heads.get(loss.classes)
-            own = None if result is None or result.ndim else float(local(result.detach()))
+            own = None if result is None or result.ndim else float(full_tensor(result.detach()))
             if own is not None and loss.reduction == "mean":
                 own *= int((call.targets >= 0).sum())
             self.details[id(call)] = Detail(

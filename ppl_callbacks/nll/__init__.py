@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_callbacks.nll.blocks import cpu_nll, is_small, portable_nll, small_totals, torch_nll
-from ppl_callbacks.tensors import is_sharded, local
+from ppl_callbacks.tensors import full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
 
 HAS_TRITON = find_spec("triton") is not None
@@ -24,7 +24,7 @@ def token_nll(logits: Tensor, targets: Tensor, ignore_index: int = IGNORE_INDEX)
     logits = logits.detach()
     if torch.compiler.is_compiling() or is_sharded(logits):
         # The compiler fuses this with its neighbours, and `loss_parallel` knows how to shard it.
-        return local(torch_nll(logits, targets, ignore_index))
+        return full_tensor(torch_nll(logits, targets, ignore_index))
     if logits.is_cpu:
         try:
             return cpu_nll(logits, targets, ignore_index)

@@ -14,7 +14,7 @@ from ppl_callbacks.capture.layout import Alignment, arrange
 from ppl_callbacks.capture.steps import Step
 from ppl_callbacks.capture.survey import Detail, Lookup, Survey
 from ppl_callbacks.step_zero.probe.gradients import graph_behind
-from ppl_callbacks.tensors import local
+from ppl_callbacks.tensors import full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
 
 MAX_LOOKUPS = 8
@@ -47,7 +47,7 @@ class Subject:
         lookups = [x for x in lookups if x.port and x.port.edge.node in graph] or lookups
         near = [x for x in lookups if abs(x.size - calls[0].classes) <= max(3, x.size / 10)]
         lookups = near or [x for x in lookups if 2 * x.size > calls[0].classes] or lookups
-        lookups = [replace(x, ids=local(x.ids).cpu()) for x in lookups[-MAX_LOOKUPS:]]
+        lookups = [replace(x, ids=full_tensor(x.ids).cpu()) for x in lookups[-MAX_LOOKUPS:]]
         return cls(survey, set(step.calls), calls, details, present, lookups, graph)
 
     @cached_property
