@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ppl_callbacks.cli import baseline, evaluate
+from ppl_callbacks.cli import baseline, compare, evaluate
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> int:
         prog="ppl-callbacks", description="Exact perplexity of a text."
     )
     commands = parser.add_subparsers(required=True)
-    for name, module in (("eval", evaluate), ("baseline", baseline)):
+    for name, module in (("eval", evaluate), ("baseline", baseline), ("compare", compare)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print JSON, not a table")
