@@ -43,15 +43,20 @@ class SlidingWindows(Dataset[dict[str, Tensor]]):
         return 1 + max(0, math.ceil((len(self.ids) - self._span) / self._advance))
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
+        inputs, context = self.unpadded(index)
+        filler = (0, self.window - len(inputs) if len(self) > 1 else 0)
+        labels = F.pad(inputs, filler, value=IGNORE_INDEX).clone()
+        labels[:context] = IGNORE_INDEX
+        return {"input_ids": F.pad(inputs, filler), "labels": labels}
+
+    def unpadded(self, index: int) -> tuple[Tensor, int]:
+        """A window's ids, and how many of the first of them are context and not scored."""
         index = range(len(self))[index]
         start = index * self._advance
         inputs = self.ids[start : start + self._span].long()
         if self.bos is not None:
             inputs = F.pad(inputs, (1, 0), value=self.bos)
-        filler = (0, self.window - len(inputs) if index else 0)
-        labels = F.pad(inputs, filler, value=IGNORE_INDEX).clone()
-        labels[: self.window - self._advance if index else 1] = IGNORE_INDEX
-        return {"input_ids": F.pad(inputs, filler), "labels": labels}
+        return inputs, self.window - self._advance if index else 1
 
 
 def check_window(window: int, stride: int | None) -> int:
