@@ -1,112 +1,116 @@
-"""Score n-gram baselines on a held-out text."""
+"""Give the perplexity of uniform, unigram and bigram models on held-out text."""
 
 from __future__ import annotations
 
 import argparse
-from array import array
-from itertools import repeat
-from pathlib import Path
+import math
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ppl_callbacks.cli.output import table, to_json
-from ppl_callbacks.text.encode import encode
-from ppl_callbacks.text.files import read_pieces
+from ppl_callbacks.cli.options import add_field, add_files
+from ppl_callbacks.cli.output import file_names, one_or_list, table, to_json
+from ppl_callbacks.text.corpus import Corpora, Corpus, by_chars, by_tokenizer, by_words
+from ppl_callbacks.text.files import read_documents
 from ppl_callbacks.text.hub import load_tokenizer
-from ppl_callbacks.text.ngrams import DEFAULT_K, DEFAULT_LAMBDA, KINDS, NGramModel
-from ppl_callbacks.text.sizes import TokenSizes, unknown_caveat
-from ppl_callbacks.totals import TextSize, Totals, figures
+from ppl_callbacks.text.ngrams import DEFAULT_K, DEFAULT_LAMBDA, KINDS, Kind, NGramModel
+from ppl_callbacks.text.sizes import UNKNOWN_TRACE
+from ppl_callbacks.totals import Totals, figures
 
-MAX_BYTES = 100 << 20  # counting takes about 100 bytes a token
-
-Text = tuple[Tensor, TextSize]  # the ids, and the size of all but the first
+MAX_BYTES = 100 << 20  # counting takes about 100 bytes of memory a token
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--train", type=Path, required=True, help="UTF-8 text to count")
-    parser.add_argument("--text", type=Path, required=True, help="held-out UTF-8 text to score")
+    add_files(parser, "--train", "files to count tokens in")
+    add_files(parser, "--text", "held-out files to score")
+    add_field(parser)
     parser.add_argument(
-        "--tokenizer", default="words", help="words (default), chars, or a transformers tokenizer"
-    )
-    parser.add_argument("--k", type=float, default=DEFAULT_K, help="added to every count")
+        "--tokenizer", default="words",
+        help="words (default), chars, or the name or folder of a transformers tokenizer",
+    )  # fmt: skip
     parser.add_argument(
-        "--lambda", type=float, default=DEFAULT_LAMBDA, dest="lam", help="the bigram's weight"
-    )
+        "--k", type=float, default=DEFAULT_K,
+        help="smoothing, added to every count (default: %(default)s)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--lambda", type=float, default=DEFAULT_LAMBDA, dest="lam", metavar="WEIGHT",
+        help="the bigram's weight in the interpolated model (default: %(default)s)",
+    )  # fmt: skip
 
 
 def run(args: argparse.Namespace) -> str:
-    paths = [args.train, args.text]
-    texts = [list(read_pieces(path, MAX_BYTES)) for path in paths]
-    if args.tokenizer in ("words", "chars"):
-        split = _words if args.tokenizer == "words" else _chars
-        vocab_size, (train, held_out), notes = split("".join(texts[0]), "".join(texts[1]))
-    else:
-        vocab_size, (train, held_out), notes = _tokens(texts, load_tokenizer(args.tokenizer))
-    for path, (ids, _) in zip(paths, (train, held_out), strict=True):
-        if len(ids) < 2:
-            raise ValueError(f"{path} has fewer than two tokens. Give a longer text.")
-
-    model = NGramModel(train[0], vocab_size, args.k, args.lam)
-    results: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
-    for kind in KINDS:
-        for name, (ids, size) in (("train", train), ("held_out", held_out)):
-            nats = model.nats(ids, kind)
-            scores = figures(Totals(nats.sum().item(), len(nats)), vocab_size, size)
-            results[kind][name] = scores | {"zero_probability": int(nats.isinf().sum())}
-        if impossible := results[kind]["held_out"]["zero_probability"]:
-            notes.append(
-                f"{kind}: {impossible:,} held-out tokens have probability zero, so its perplexity "
-                "is inf. Use --k above 0."
-            )
-    scored = results["uniform"]["held_out"]
-    notes += filter(None, [unknown_caveat(scored["unk_rate"])])
+    corpora = _read(args)
+    model = NGramModel(corpora.train.ids, corpora.vocab_size, args.k, args.lam)
+    texts = {"train": corpora.train, "held_out": corpora.held_out}
+    results = {
+        kind: {name: _score(model, kind, corpus) for name, corpus in texts.items()}
+        for kind in KINDS
+    }
+    held_out = results["uniform"]["held_out"]
+    notes = [corpora.caveat] if corpora.caveat else []
+    notes += [
+        f"{kind}: {count:,} held-out tokens have probability zero, so its perplexity is inf. "
+        "Use --k above 0."
+        for kind in KINDS
+        if (count := results[kind]["held_out"]["zero_probability"])
+    ]
+    if corpora.unknown_id is not None and held_out["unk_rate"] > UNKNOWN_TRACE:
+        notes.append(_unknown_note(model, corpora.unknown_id, held_out["unk_rate"]))
     if args.json:
-        about = {"train": str(args.train), "text": str(args.text), "tokenizer": args.tokenizer}
-        settings = {"vocab_size": vocab_size, "k": args.k, "lambda": args.lam}
-        return to_json(about | settings | {"models": results, "notes": notes})
+        files = {"train": one_or_list(args.train), "text": one_or_list(args.text)}
+        settings = {"tokenizer": args.tokenizer, "vocab_size": corpora.vocab_size}
+        settings |= {"k": args.k, "lambda": args.lam}
+        return to_json(files | settings | {"models": results, "notes": notes})
 
     rows = [["model", "train ppl", "held-out ppl", "held-out bits/char"]]
-    for name, result in results.items():
+    for kind, result in results.items():
         bits = result["held_out"].get("bits_per_char")
         perplexities = [f"{scores['ppl']:,.2f}" for scores in result.values()]
-        rows.append([name, *perplexities, "-" if bits is None else f"{bits:.3f}"])
+        rows.append([kind, *perplexities, "-" if bits is None else f"{bits:.3f}"])
     heading = (
-        f"train     {args.train}: {len(train[0]):,} tokens\n"
-        f"held-out  {args.text}: {scored['tokens']:,} scored, {scored['unk_rate']:.2%} unknown\n"
-        f"tokenizer {args.tokenizer}, V = {vocab_size:,}, k = {args.k:g}, lambda = {args.lam:g}"
+        f"train      {file_names(args.train)}: {len(corpora.train.scored):,} tokens\n"
+        f"held-out   {file_names(args.text)}: {held_out['tokens']:,} tokens scored, "
+        f"{held_out['unk_rate']:.2%} unknown\n"
+        f"tokenizer  {args.tokenizer}, with a vocabulary of {corpora.vocab_size:,}\n"
+        f"smoothing  k = {args.k:g}, lambda = {args.lam:g}"
     )
     return "\n\n".join([heading, table(rows), *notes])
 
 
-def _words(train: str, held_out: str) -> tuple[int, list[Text], list[str]]:
-    """Words are cut at white space, and each is charged for one space."""
-    words = [train.split(), held_out.split()]
-    index = {word: i for i, word in enumerate(dict.fromkeys(words[0]))}
-    unknown = index.setdefault("<unk>", len(index))
-    codes = [array("q", map(index.get, text, repeat(unknown))) for text in words]
-    ids = [torch.frombuffer(text, dtype=torch.int64) for text in codes]
-    scored = [" ".join(["", *text[1:]]) for text in words]
-    return len(index), [_sized(*pair, unknown) for pair in zip(ids, scored, strict=True)], []
+def _read(args: argparse.Namespace) -> Corpora:
+    files = (args.train, args.text)
+    train, held_out = (read_documents(paths, args.field, MAX_BYTES) for paths in files)
+    if args.tokenizer == "words":
+        corpora = by_words(train, held_out)
+    elif args.tokenizer == "chars":
+        corpora = by_chars(train, held_out)
+    else:
+        corpora = by_tokenizer(train, held_out, load_tokenizer(args.tokenizer))
+    for paths, corpus in zip(files, (corpora.train, corpora.held_out), strict=True):
+        if not corpus.scored.any():
+            raise ValueError(
+                f"No document in {file_names(paths)} has two or more tokens. Give a longer text."
+            )
+    return corpora
 
 
-def _chars(train: str, held_out: str) -> tuple[int, list[Text], list[str]]:
-    texts = (train, held_out)
-    points = [torch.frombuffer(bytearray(t.encode("utf-32-le")), dtype=torch.int32) for t in texts]
-    known = points[0].bincount(minlength=int(points[1].max()) + 1) > 0
-    unknown = int(known.sum())
-    index = (known.cumsum(0) - 1).where(known, unknown)
-    pairs = zip(points, texts, strict=True)
-    return unknown + 1, [_sized(index[codes], text[1:], unknown) for codes, text in pairs], []
+def _score(model: NGramModel, kind: Kind, corpus: Corpus) -> dict[str, Any]:
+    nats = model.nats(corpus.ids, kind)[corpus.scored]
+    scores = figures(Totals(nats.sum().item(), len(nats)), model.vocab_size, corpus.size)
+    return scores | {"zero_probability": int(nats.isinf().sum())}
 
 
-def _sized(ids: Tensor, scored: str, unknown: int) -> Text:
-    return ids, TextSize(len(scored.encode()), len(scored), int((ids[1:] == unknown).sum()))
-
-
-def _tokens(texts: list[list[str]], tokenizer: Any) -> tuple[int, list[Text], list[str]]:
-    sizes = TokenSizes(tokenizer)
-    ids = [encode(pieces, tokenizer) for pieces in texts]
-    sized = [(t, TextSize(*sizes.measure(t[1:], t[:-1]).sum(0).tolist())) for t in ids]
-    return len(tokenizer), sized, list(filter(None, [sizes.caveat()]))
+def _unknown_note(model: NGramModel, unknown_id: int, rate: float) -> str:
+    """Say whether unknown tokens help or hurt, which depends on how often training met them."""
+    bits = model.nats([unknown_id] * 2, "unigram").item() / math.log(2)
+    uniform_bits = math.log2(model.vocab_size)
+    cost = f"{bits:.1f} bits each under the unigram, against {uniform_bits:.1f} for a uniform guess"
+    effect = (
+        f"It is rare or absent in the training text, so they cost {cost}, and raise the "
+        "perplexity. A larger --k or more training text softens this."
+        if bits > uniform_bits
+        else f"It is common in the training text, so they cost only {cost}, and the models look "
+        "better than they are."
+    )
+    return (
+        f"{rate:.1%} of the held-out tokens are outside the vocabulary, and are scored as one "
+        f"unknown token. {effect} Compare only results with the same share of unknown tokens."
+    )

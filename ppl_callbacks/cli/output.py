@@ -4,7 +4,23 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+MAX_NAMED_FILES = 3  # more would not fit on a line
+
+
+def file_names(paths: Sequence[Path]) -> str:
+    """The paths for a line of text, shortened if there are many."""
+    if len(paths) > MAX_NAMED_FILES:
+        return f"{paths[0]} and {len(paths) - 1:,} more files"
+    return ", ".join(map(str, paths))
+
+
+def one_or_list(paths: Sequence[Path]) -> str | list[str]:
+    """The paths for JSON: a string for one, and a list for several."""
+    return str(paths[0]) if len(paths) == 1 else [str(path) for path in paths]
 
 
 def table(rows: list[list[str]]) -> str:
