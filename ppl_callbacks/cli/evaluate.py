@@ -1,112 +1,146 @@
-"""Score causal language models on a long text, with a sliding window."""
+"""Give the perplexity of causal language models on text files."""
 
 from __future__ import annotations
 
 import argparse
-import math
-from itertools import pairwise
+import re
 from pathlib import Path
-from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 
-from ppl_callbacks.alarms.rules import collapse
-from ppl_callbacks.alarms.seen import entropy
-from ppl_callbacks.cli.output import table, to_json
-from ppl_callbacks.text.encode import encode, needed_bos
-from ppl_callbacks.text.files import read_pieces
-from ppl_callbacks.text.hub import load_causal_model, load_tokenizer
-from ppl_callbacks.text.scoring import TextScore, gap_stderr, score_text
-from ppl_callbacks.text.sizes import TokenSizes, unknown_caveat
-from ppl_callbacks.text.windows import SlidingWindows, check_window
-from ppl_callbacks.totals import figures
+from ppl_callbacks.cli.eval_report import Result, report, summarise
+from ppl_callbacks.cli.options import add_field, add_files
+from ppl_callbacks.cli.output import file_names
+from ppl_callbacks.score_files import save_pass
+from ppl_callbacks.text.causal import CausalModel
+from ppl_callbacks.text.encode import needed_bos
+from ppl_callbacks.text.files import read_documents
+from ppl_callbacks.text.scoring import Scorer, Windowing
+from ppl_callbacks.text.windows import check_window
 
 MAX_BYTES = 1 << 30
 DEFAULT_WINDOW = 2048  # or the model's context, if that is shorter
-COLUMNS = {
-    "window": "d", "stride": "d", "tokens": ",d", "ppl": ",.3f", "nll": ".4f", "nll_stderr": ".4f",
-    "bits_per_byte": ".4f", "bits_per_char": ".4f",
-}  # fmt: skip
-
-Result = tuple[dict[str, Any], TextScore]
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", required=True, nargs="+", action="extend", metavar="NAME_OR_DIR",
-        help="one or more transformers causal models",
+        help="transformers causal models, or folders of PEFT adapters",
     )  # fmt: skip
-    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
+    add_files(parser, "--text", "files to score")
+    add_field(parser)
     parser.add_argument(
         "--window", type=int, metavar="N",
-        help=f"tokens a window (default: the model's context, at most {DEFAULT_WINDOW})",
+        help=f"tokens the model sees at once (default: its context, at most {DEFAULT_WINDOW})",
     )  # fmt: skip
-    parser.add_argument("--stride", type=int, metavar="N", help="default: half the window")
+    parser.add_argument(
+        "--stride", type=int, metavar="N",
+        help="tokens from one window's start to the next (default: half the window)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--add-bos", action="store_true",
+        help="start each window with the BOS token, so that a document's first token is scored "
+        "(default: only if the tokenizer adds one)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--batch-size", type=int, metavar="N",
+        help="windows in each batch (default: set from their length)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="float32",
+        help="the precision of the model's weights (default: %(default)s)",
+    )  # fmt: skip
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    parser.add_argument(
+        "--save-scores", type=Path, metavar="DIR",
+        help="save each window's score in this folder, for the compare command",
+    )  # fmt: skip
 
 
 def run(args: argparse.Namespace) -> str:
-    for _ in read_pieces(args.text, MAX_BYTES):  # a bad file fails before any model loads
-        pass
+    """Check the options, the files and every model, and only then score."""
     if args.window is not None:
         check_window(args.window, args.stride)
-    results = [_evaluate(name, args) for name in args.model]
-    results.sort(key=lambda result: result[0].get("bits_per_byte", math.inf))
-    for better, worse in pairwise(results):
-        worse[0]["notes"].append(_compare(better, worse))
-
-    named = [result for result, _ in results]
-    if args.json:
-        return to_json(named if len(named) > 1 else named[0])
-    rows = [["model", "tokenizer", *COLUMNS]]
-    for result in named:
-        cells = [
-            format(result[key], form) if key in result else "-" for key, form in COLUMNS.items()
-        ]
-        own = result["tokenizer"] == result["model"]
-        rows.append([result["model"], "its own" if own else result["tokenizer"], *cells])
-    notes = [f"{result['model']}: {note}" for result in named for note in result["notes"]]
-    return "\n\n".join([f"text: {args.text}", table(rows), *notes])
-
-
-def _evaluate(name: str, args: argparse.Namespace) -> Result:
-    model: Any = load_causal_model(name)
-    tokenizer = load_tokenizer(name)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limit = context if context and context > 0 else math.inf
-    window = args.window or int(min(limit, DEFAULT_WINDOW))
-    if window > limit:
-        raise ValueError(f"The window ({window}) is above the {context} tokens that {name} takes.")
-    ids, bos = encode(read_pieces(args.text, MAX_BYTES), tokenizer), needed_bos(tokenizer)
-    if len(ids) < 2:
-        raise ValueError(f"{args.text} has fewer than two tokens under {name}'s tokenizer.")
-    if ids.max() >= (known := model.get_input_embeddings().num_embeddings):
-        raise ValueError(f"{name}'s tokenizer gives id {int(ids.max())}, but it embeds {known}.")
-    windows, sizes = SlidingWindows(ids, window, args.stride, bos), TokenSizes(tokenizer)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    score = score_text(model.to(device), windows, sizes, name)
-
-    sequences = score.sequences
-    result: dict[str, Any] = {
-        "model": name, "tokenizer": sizes.name, "text": str(args.text), "window": window,
-        "stride": windows.stride, "vocab_size": score.vocab_size,
-    }  # fmt: skip
-    result |= figures(sequences.totals, score.vocab_size, sequences.text)
-    if not math.isnan(sequences.nll_stderr):
-        result["nll_stderr"] = sequences.nll_stderr
-    leak = collapse(sequences.totals, entropy(ids.bincount()), "this text", seen=None)
-    notes = [sizes.caveat(), unknown_caveat(result["unk_rate"])]
-    notes.append(f"{leak.code}\n{leak.message}" if leak else None)
-    return result | {"notes": list(filter(None, notes))}, score
+    if args.batch_size is not None and args.batch_size < 1:
+        raise ValueError(f"--batch-size must be 1 or more, but it is {args.batch_size}.")
+    device = _device(args.device)
+    text_bytes = _check_files(args.text, args.field)
+    if args.save_scores:
+        args.save_scores.mkdir(parents=True, exist_ok=True)
+    try:
+        # One model is in memory at a time. The first is checked as it loads to be scored.
+        for name in args.model[1:]:
+            _load(name, device, args)
+        results = [_evaluate(name, device, text_bytes, args) for name in args.model]
+    except torch.OutOfMemoryError:
+        raise ValueError(
+            f"Ran out of memory on {device}. Try a lower --batch-size or --window, or "
+            "--dtype bfloat16."
+        ) from None
+    return report(results, args.text, args.json)
 
 
-def _compare(better: Result, worse: Result) -> str:
-    (first, first_score), (second, second_score) = better, worse
-    if "bits_per_byte" not in second:
-        return "not ranked, since it has no bits per byte."
-    gap = second["bits_per_byte"] - first["bits_per_byte"]
-    noise = 2 * gap_stderr(first_score, second_score) / math.log(2)
-    behind = f"{gap:.4f} bits per byte behind {first['model']}"
-    if math.isnan(noise):
-        return f"{behind}, on too few windows to tell that from noise."
-    verdict = "within the noise" if gap <= noise else "beyond the noise"
-    return f"{behind}, which is {verdict} (two standard errors are {noise:.4f})."
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError):  # which one depends on torch's build
+        raise ValueError(
+            f"torch cannot use the device {name!r} here. Give one such as cpu or cuda:0, or leave "
+            "--device out."
+        ) from None
+    return torch.device(name)
+
+
+def _check_files(paths: list[Path], field: str) -> int:
+    """Read the files through, so that a bad one fails early. Returns the bytes of their text."""
+    for path in paths:
+        if path.is_fifo():
+            raise ValueError(f"{path} is a pipe, and eval reads its input twice. Save it first.")
+    documents = read_documents(paths, field, MAX_BYTES)
+    return sum(len(piece.encode()) for document in documents for piece in document.pieces)
+
+
+def _load(
+    name: str, device: torch.device, args: argparse.Namespace
+) -> tuple[CausalModel, Windowing]:
+    model = CausalModel(name, getattr(torch, args.dtype), device)
+    window = args.window or int(min(model.context, DEFAULT_WINDOW))
+    if window > model.context:
+        raise ValueError(
+            f"The window ({window}) is above the {model.context} tokens that {name} takes. "
+            "Lower --window."
+        )
+    tokenizer = model.tokenizer
+    bos = needed_bos(tokenizer)
+    if args.add_bos:
+        bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        if bos is None:
+            raise ValueError(f"{name} has no BOS or EOS token. Leave --add-bos out.")
+    if bos is not None:
+        model.check_id(bos)
+    return model, Windowing(window, check_window(window, args.stride), bos)
+
+
+def _evaluate(name: str, device: torch.device, text_bytes: int, args: argparse.Namespace) -> Result:
+    scorer = Scorer(*_load(name, device, args), len(args.text), bool(args.save_scores))
+    # `disable=None` shows the bar on a terminal only.
+    with tqdm(
+        desc=name, total=text_bytes, unit="B", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        scorer.score(read_documents(args.text, args.field, MAX_BYTES), args.batch_size, bar.update)
+    if not scorer.documents:
+        raise ValueError(
+            f"No document in {file_names(args.text)} has two or more tokens for {name}. Give a "
+            "longer text."
+        )
+    result = summarise(scorer, args.text)
+    if folder := args.save_scores:
+        if len(args.model) > 1:
+            folder /= re.sub(r"[^\w.-]+", "_", name).strip("._") or "model"
+        scores = scorer.sequence_scores([str(path) for path in args.text])
+        result.figures["scores_file"] = str(save_pass(folder, scores))
+    return result

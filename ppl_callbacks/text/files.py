@@ -139,9 +139,3 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
 
 def _split(text: str) -> Iterator[str]:
     return (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
-
-
-def read_pieces(path: Path, max_bytes: int) -> Iterator[str]:
-    """The text of one file, a piece at a time."""
-    for document in read_documents([path], DEFAULT_FIELD, max_bytes):
-        yield from document.pieces

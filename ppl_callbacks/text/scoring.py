@@ -1,88 +1,88 @@
-"""A causal model's loss on a long text."""
+"""Scores documents with a causal model, each on its own, and adds up the results."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
+from torch import Tensor
 
-from ppl_callbacks.nll import token_nll
-from ppl_callbacks.sequences import (
-    ROW_COLUMNS,
-    SUM_COLUMNS,
-    SequenceTotals,
-    add_up,
-    row_sums,
-)
+from ppl_callbacks.score_files import SequenceScores
+from ppl_callbacks.sequences import HASH, HASH_RANGE, ROW_COLUMNS, SUM_COLUMNS, add_up
+from ppl_callbacks.text.batches import Window, batches, pools, score_batch
+from ppl_callbacks.text.causal import CausalModel
+from ppl_callbacks.text.encode import encode
+from ppl_callbacks.text.files import Document
 from ppl_callbacks.text.sizes import TokenSizes
+from ppl_callbacks.text.stretches import RunningTotals
 from ppl_callbacks.text.windows import SlidingWindows
 
-BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+NATS, TOKENS, BYTES = 0, 1, 2  # columns of `row_sums`
 
 
 @dataclass(frozen=True)
-class TextScore:
-    """The totals, and the running nats and bytes at the end of each window."""
+class Windowing:
+    """How documents are cut up, as in `SlidingWindows`."""
 
-    sequences: SequenceTotals
-    vocab_size: int
-    running_nats: Tensor
-    running_bytes: Tensor
-
-
-@torch.inference_mode()
-def score_text(
-    model: nn.Module, windows: SlidingWindows, sizes: TokenSizes, name: str
-) -> TextScore:
-    device = next(model.parameters()).device
-    sizes.to(device)
-    accepted = inspect.signature(model.forward).parameters
-    rows = max(1, BATCH_TOKENS.get(device.type, 1024) // windows.window)
-    batches: Iterable[dict[str, Tensor]] = DataLoader(windows, batch_size=rows)
-    sums = torch.zeros(SUM_COLUMNS, dtype=torch.float64)
-    per_window = torch.zeros(len(windows), 2, dtype=torch.float64)
-    for index, batch in enumerate(tqdm(batches, desc=name, unit="batch", leave=False)):
-        scored = (batch["labels"] >= 0).any(0).nonzero()
-        first, end = int(scored[0]), int(scored[-1]) + 1
-        inputs, targets = batch["input_ids"][:, : end - 1], batch["labels"][:, first:end]
-        inputs, targets, kept = inputs.to(device), targets.to(device), end - first
-        # The head is a large part of a small model, and context needs no logits.
-        options = {"use_cache": False, "logits_to_keep": kept}
-        logits = model(inputs, **{k: v for k, v in options.items() if k in accepted}).logits
-        nats, vocab_size = token_nll(logits[:, -kept:], targets), logits.shape[-1]
-        del logits  # before the next ones are made
-        found = row_sums(nats, targets, sizes.measure(targets, inputs[:, -kept:])).cpu()
-        sums += add_up(found)
-        per_window[index * rows : (index + 1) * rows] = found[:, [0, 2]]
-    return TextScore(SequenceTotals.of(sums), vocab_size, *per_window.cumsum(0).T)
+    window: int
+    stride: int
+    bos: int | None
 
 
-def gap_stderr(a: TextScore, b: TextScore, stretches: int = 30) -> float:
-    """Standard error of the difference in nats per byte, pairing the same stretches of text.
+class Scorer:
+    """One model's sums over the documents. Memory grows with them only if `keep_sequences`."""
 
-    Hard passages are hard for both models, so this is far below either one's own error bar.
-    NaN where the text has too few windows.
-    """
-    coarse = min(a, b, key=lambda score: len(score.running_bytes)).running_bytes
-    count = min(stretches, len(coarse))
-    if count < 4:
-        return float("nan")
-    cuts = coarse[torch.arange(1, count + 1) * len(coarse) // count - 1]
-    zero = cuts.new_zeros(1)
+    def __init__(
+        self, model: CausalModel, windowing: Windowing, files: int, keep_sequences: bool
+    ) -> None:
+        self.model, self.windowing = model, windowing
+        self.sizes = TokenSizes(model.tokenizer).to(model.device)
+        self.sums_by_file = torch.zeros(files, SUM_COLUMNS, dtype=torch.float64)  # of `add_up`
+        self.token_counts = torch.zeros(model.embeddings, dtype=torch.int64)
+        self.running = RunningTotals()
+        self.documents = self.skipped = 0
+        self._kept: list[tuple[Tensor, ...]] | None = [] if keep_sequences else None
 
-    def nats_at_cuts(score: TextScore) -> Tensor:
-        """Windows of different tokenizers end at different bytes, so interpolate."""
-        size, nats = torch.cat([zero, score.running_bytes]), torch.cat([zero, score.running_nats])
-        right = torch.searchsorted(size, cuts).clamp(1, len(size) - 1)
-        share = (cuts - size[right - 1]) / (size[right] - size[right - 1]).clamp(min=1)
-        return nats[right - 1].lerp(nats[right], share)
+    def score(
+        self,
+        documents: Iterable[Document],
+        batch_size: int | None,
+        on_bytes: Callable[[int], object],
+    ) -> None:
+        """Add the documents' scores. `on_bytes` hears how much text each batch held."""
+        for pool in pools(self._windows(documents), batch_size, self.model.device):
+            rows = torch.empty(len(pool), ROW_COLUMNS, dtype=torch.float64)
+            for batch in batches(pool, batch_size, self.model.device):
+                rows[batch] = score_batch(self.model, [pool[i] for i in batch], self.sizes)
+                on_bytes(int(rows[batch, BYTES].sum()))
+            self._add(rows, torch.tensor([window.file for window in pool]))
 
-    gaps, sizes = ((x.diff(prepend=zero)) for x in (nats_at_cuts(a) - nats_at_cuts(b), cuts))
-    rows = gaps.new_zeros(count, ROW_COLUMNS)
-    rows[:, 0], rows[:, 1] = gaps, sizes
-    return SequenceTotals.of(add_up(rows)).nll_stderr
+    def sequence_scores(self, file_names: list[str]) -> SequenceScores:
+        """Each window's sums, grouped by file if there are several."""
+        hashes, nats, tokens, files = map(torch.cat, zip(*self._kept or (), strict=True))
+        if len(file_names) == 1:
+            files, file_names = torch.full_like(files, -1), []
+        return SequenceScores(hashes, nats, tokens, files, file_names, stage="eval", step=0)
+
+    def _windows(self, documents: Iterable[Document]) -> Iterator[Window]:
+        cut = self.windowing
+        for file, pieces in documents:
+            ids = encode(pieces, self.model.tokenizer)
+            if len(ids) < 1 + (cut.bos is None):
+                self.skipped += 1
+                continue
+            self.model.check_id(int(ids.max()))
+            self.documents += 1
+            self.token_counts.index_add_(0, ids, torch.ones(1, dtype=torch.int64).expand(len(ids)))
+            windows = SlidingWindows(ids, cut.window, cut.stride, cut.bos)
+            yield from (Window(*windows.unpadded(i), file) for i in range(len(windows)))
+
+    def _add(self, rows: Tensor, files: Tensor) -> None:
+        for file in files.unique():
+            self.sums_by_file[file] += add_up(rows[files == file])
+        self.running.extend(rows[:, NATS], rows[:, BYTES])
+        if self._kept is not None:
+            high, low = rows[:, HASH].long().T
+            nats, tokens = rows[:, NATS].clone(), rows[:, TOKENS].long()
+            self._kept.append((high * HASH_RANGE + low, nats, tokens, files))
