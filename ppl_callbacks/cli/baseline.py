@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> str:
         perplexities = [f"{scores['ppl']:,.2f}" for scores in result.values()]
         rows.append([kind, *perplexities, "-" if bits is None else f"{bits:.3f}"])
     heading = (
-        f"train      {file_names(args.train)}: {len(corpora.train.scored):,} tokens\n"
+        f"train      {file_names(args.train)}: {corpora.train.tokens:,} tokens\n"
         f"held-out   {file_names(args.text)}: {held_out['tokens']:,} tokens scored, "
         f"{held_out['unk_rate']:.2%} unknown\n"
         f"tokenizer  {args.tokenizer}, with a vocabulary of {corpora.vocab_size:,}\n"
@@ -85,7 +85,7 @@ def _read(args: argparse.Namespace) -> Corpora:
     else:
         corpora = by_tokenizer(train, held_out, load_tokenizer(args.tokenizer))
     for paths, corpus in zip(files, (corpora.train, corpora.held_out), strict=True):
-        if not corpus.scored.any():
+        if not corpus.scored_tokens:
             raise ValueError(
                 f"No document in {file_names(paths)} has two or more tokens. Give a longer text."
             )
@@ -93,9 +93,9 @@ def _read(args: argparse.Namespace) -> Corpora:
 
 
 def _score(model: NGramModel, kind: Kind, corpus: Corpus) -> dict[str, Any]:
-    nats = model.nats(corpus.ids, kind)[corpus.scored]
-    scores = figures(Totals(nats.sum().item(), len(nats)), model.vocab_size, corpus.size)
-    return scores | {"zero_probability": int(nats.isinf().sum())}
+    nats = model.nats(corpus.ids, kind).index_fill_(0, corpus.first_tokens, 0)
+    scores = figures(Totals(nats.sum().item(), corpus.scored_tokens), model.vocab_size, corpus.size)
+    return scores | {"zero_probability": int(nats.isinf().count_nonzero())}
 
 
 def _unknown_note(model: NGramModel, unknown_id: int, rate: float) -> str:

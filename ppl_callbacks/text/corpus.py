@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
 
@@ -16,7 +17,7 @@ from ppl_callbacks.text.files import Document
 from ppl_callbacks.text.sizes import TokenSizes
 from ppl_callbacks.totals import TextSize
 
-BREAK = -1  # before each document; `NGramModel` counts no pair across it
+BREAK = -1  # between documents; `NGramModel` counts no pair across it
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,18 @@ class Corpus:
     ids: Tensor
     size: TextSize
 
-    @property
-    def scored(self) -> Tensor:
-        """For each token, whether it is scored."""
-        return (self.ids[:-1] != BREAK)[self.ids[1:] != BREAK]
+    @cached_property
+    def tokens(self) -> int:
+        return int((self.ids != BREAK).count_nonzero())
+
+    @cached_property
+    def scored_tokens(self) -> int:
+        return int((self.ids[1:] != BREAK).count_nonzero()) - len(self.first_tokens)
+
+    @cached_property
+    def first_tokens(self) -> Tensor:
+        """Where each later document's first token is among the costs from `NGramModel.nats`."""
+        return (self.ids[:-1] == BREAK)[self.ids[1:] != BREAK].nonzero().flatten()
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ def by_chars(train: Iterable[Document], held_out: Iterable[Document]) -> Corpora
     mark = BREAK.to_bytes(4, "little", signed=True)
     encoded = (bytearray().join(mark + text.encode("utf-32-le") for text in some) for some in texts)
     points = [torch.frombuffer(data, dtype=torch.int32) for data in encoded]
-    known = points[0][points[0] != BREAK].bincount(minlength=int(points[1].max()) + 1) > 0
+    known = (points[0] - BREAK).bincount(minlength=int(points[1].max()) + 2)[1:] > 0
     unknown = int(known.sum())
     index = torch.cat([(known.cumsum(0) - 1).where(known, unknown), torch.tensor([BREAK])])
     first, second = (
@@ -86,7 +95,7 @@ def by_tokenizer(
     def corpus(documents: Iterable[Document]) -> Corpus:
         ids = torch.cat([part for d in documents for part in (mark, encode(d.pieces, tokenizer))])
         targets = ids[1:].where(ids[:-1] != BREAK, BREAK)
-        return Corpus(ids, TextSize(*sizes.measure(targets, ids[:-1]).sum(0).tolist()))
+        return Corpus(ids[1:], TextSize(*sizes.measure(targets, ids[:-1]).sum(0).tolist()))
 
     unknown = tokenizer.unk_token_id
     return Corpora(corpus(train), corpus(held_out), len(tokenizer), unknown, sizes.caveat())
@@ -97,5 +106,8 @@ def _texts(documents: Iterable[Document]) -> list[str]:
 
 
 def _corpus(ids: Tensor, scored: str, unknown_id: int) -> Corpus:
+    """From ids with a break before every document, the first too."""
     unknown = (ids[1:] == unknown_id) & (ids[:-1] != BREAK)
-    return Corpus(ids, TextSize(len(scored.encode()), len(scored), int(unknown.sum())))
+    return Corpus(
+        ids[1:], TextSize(len(scored.encode()), len(scored), int(unknown.count_nonzero()))
+    )
