@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +53,10 @@ def not_causal(name: str, reason: str) -> ValueError:
 
 
 def _load_weights(hf: Any, name: str, dtype: torch.dtype) -> Any:
-    with _explained(f"Found no model at {name!r}. Check the name or folder."):
+    no_model = f"Found no model at {name!r}. Check the name or folder."
+    if name.startswith((".", "/")) and not Path(name).exists():  # else the cause is about hub names
+        raise ValueError(no_model)
+    with _explained(no_model):
         config = hf.AutoConfig.from_pretrained(name)
     if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise not_causal(name, f"its type is {config.model_type}")
@@ -119,5 +123,5 @@ def _explained(message: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:MAX_CAUSE_CHARS]
+        cause = textwrap.shorten(str(error).strip().partition("\n")[0], MAX_CAUSE_CHARS)
         raise ValueError(f"{message} ({cause or type(error).__name__})") from error
