@@ -15,6 +15,7 @@ from ppl_callbacks.text.sizes import TokenSizes
 from ppl_callbacks.totals import IGNORE_INDEX
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 4096  # 0.5 and 2 GB of logits at 128,000 classes
+CPU_PADDING = 0.15  # of a row at most; on a CPU, more costs more than a smaller batch does
 POOL_BATCHES = 32  # sorted by length together; enough to leave a few percent of padding
 
 
@@ -47,9 +48,12 @@ def batches(
     """The indices of each batch's windows. The longest come first, to run out of memory early."""
     order = sorted(range(len(pool)), key=lambda i: (-len(pool[i].ids), pool[i].context))
     while order:
-        rows = _rows(pool[order[0]], batch_size, device)
-        yield order[:rows]
-        del order[:rows]
+        longest = pool[order[0]]
+        batch = order[: _rows(longest, batch_size, device)]
+        if batch_size is None and device.type == "cpu":
+            batch = [i for i in batch if len(pool[i].ids) >= len(longest.ids) * (1 - CPU_PADDING)]
+        yield batch
+        del order[: len(batch)]
 
 
 def score_batch(model: CausalModel, windows: list[Window], sizes: TokenSizes) -> Tensor:
