@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppl_callbacks.nll import token_nll
 from ppl_callbacks.text.hub import load_causal_model, not_causal
+from ppl_callbacks.text.matmul import fastest_matmul
 
 LEAK_SHARE = 1e-4  # of the largest logit; float32 rounding moves a logit a hundred times less
 
@@ -55,7 +56,8 @@ class CausalModel:
         # The output layer is a large part of a small model, and context needs no logits.
         wanted = {"use_cache": False, "logits_to_keep": kept}
         options = {name: value for name, value in wanted.items() if name in self._accepted}
-        return self._model(input_ids=inputs, **options).logits[:, -kept:]
+        with fastest_matmul(self.device, self.dtype):
+            return self._model(input_ids=inputs, **options).logits[:, -kept:]
 
     def _probe(self) -> int:
         """Check that a later token leaves earlier predictions alone. Returns the logits' width."""
