@@ -74,7 +74,10 @@ def _decoded(path: Path) -> Iterator[str]:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             while piece := file.read(PIECE_CHARS) + file.readline(PIECE_CHARS):
                 if "\0" in piece:  # UTF-16 without its mark is valid UTF-8, full of these
-                    raise UnicodeError
+                    raise ValueError(
+                        f"{path} has NUL characters, as UTF-16 and binary files do. Save it as "
+                        "UTF-8 text without them."
+                    )
                 blank = blank and piece.isspace()
                 yield piece
     except UnicodeError:
@@ -104,6 +107,8 @@ def _json_texts(path: Path, pieces: Iterable[str], field: str) -> Iterator[str]:
 
 def _field_of(line: str, field: str) -> str:
     form = "JSON Lines needs one whole JSON object on each line."
+    if line.lstrip().startswith("["):
+        raise ValueError(f"found a list. {form} To convert the file, run: jq -c '.[]'")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
