@@ -1,14 +1,20 @@
 """The commands and the import, each beside its peer.
 
 python benchmarks/commands.py [TEXT.txt]    (default: Python's own help topics)
+
+The rows against lm-evaluation-harness need `pip install "lm_eval[hf]"`.
 """
 
 import contextlib
 import io
+import json
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,11 +27,58 @@ from nltk.util import everygrams
 from ppl_callbacks.cli import main as command
 
 MODEL = "distilbert/distilgpt2"
+DOCUMENTS = 200
+HARNESS_BATCH_SIZES = (1, 16, 64) if DEVICE == "cuda" else (1, 4, 16)  # 1 is its default
 
 
 def quietly(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
         assert command([*map(str, arguments)]) == 0
+    return printed.getvalue()
+
+
+def sentences(text):
+    found = (" ".join(sentence.split()) for sentence in re.split(r"(?<=\.)\s", text))
+    return [sentence for sentence in found if 20 < len(sentence) < 1000]
+
+
+def write_json_lines(path, documents):
+    path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return path
+
+
+def harness_nats(model, documents, batch_size):
+    """The harness's rolling log-likelihood, called directly, without its task machinery."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in documents]
+    with contextlib.redirect_stderr(io.StringIO()):
+        harness = HFLM(str(model), device=DEVICE, dtype="float32", batch_size=batch_size)
+        return -sum(harness.loglikelihood_rolling(requests))
+
+
+def against_the_harness(folder, documents, name=MODEL, rounds=3):
+    """Both load the model from a folder, and score the same tokens in float32."""
+    if not find_spec("lm_eval"):
+        print("eval against lm-evaluation-harness: skipped, because lm_eval is not installed")
+        return
+    model, path = folder / "model", write_json_lines(folder / "short.jsonl", documents)
+    hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(model)
+    hf.AutoTokenizer.from_pretrained(name).save_pretrained(model)
+    ours = partial(quietly, "eval", "--model", model, "--text", path, "--add-bos", "--json")
+    theirs = {size: partial(harness_nats, model, documents, size) for size in HARNESS_BATCH_SIZES}
+
+    result = json.loads(ours())
+    gap = abs(result["nll"] - theirs[1]() / result["tokens"])
+    print(
+        f"eval on {len(documents)} documents of {result['tokens'] / len(documents):.0f} tokens is "
+        f"{gap:.0e} nats a token from lm-evaluation-harness"
+    )
+    seconds = race({"ours": ours} | theirs, rounds)
+    for size in sorted(theirs, key=lambda size: statistics.median(seconds[size])):
+        print(f"  against its batch size {size}: {speedup(seconds[size], seconds['ours'])}")
 
 
 def plain_loop(path, window=1024, stride=512):
@@ -89,6 +142,7 @@ def main(folder):
         1: lambda: quietly("eval", "--model", MODEL, "--text", short),
     }
     print(f"eval against the plain loop: {speedup(*race(racers, 3).values())}")
+    against_the_harness(folder, sentences(text)[:DOCUMENTS])
 
     tiny, tokenizer = folder / "tiny", hf.AutoTokenizer.from_pretrained(MODEL)
     tokenizer = tokenizer.train_new_from_iterator([text], 1000, show_progress=False)
@@ -97,6 +151,11 @@ def main(folder):
     peaks = [peak_megabytes("eval", "--model", tiny, "--text", path) for path in (once, tenfold)]
     ids = 9 * 4 * len(tokenizer.encode(text)) / 2**20
     print(f"eval's peak: {peaks[0]:.0f} MB, {peaks[1]:.0f} on ten times the text (ids: {ids:.0f})")
+    files = [write_json_lines(folder / f"{n}.jsonl", sentences(text) * n) for n in (1, 10)]
+    peaks = [peak_megabytes("eval", "--model", tiny, "--text", path) for path in files]
+    print(
+        f"eval's peak on JSON Lines: {peaks[0]:.0f} MB, {peaks[1]:.0f} on ten times the documents"
+    )
 
     imports = ["torch", "ppl_callbacks", "pytorch_lightning", "ppl_callbacks.monitor.feature"]
     start = {x: lambda x=x: subprocess.run([sys.executable, "-c", f"import {x}"]) for x in imports}
