@@ -36,8 +36,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ppl_callbacks import StepZeroCheck, StepZeroError, record_logits, record_loss
-from ppl_callbacks.step_zero.evidence.first_batch import FirstBatch
-from ppl_callbacks.step_zero.judge import CODES, judge
+from ppl_callbacks.step_zero.rules import CODES
 
 
 class Conv(nn.Module):
