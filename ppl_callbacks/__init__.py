@@ -1,4 +1,4 @@
-"""Exact perplexity and a first-batch check for language models in PyTorch Lightning."""
+"""Exact perplexity and a first-batch check for training language models in PyTorch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,8 @@ from ppl_callbacks.text.windows import SlidingWindows
 from ppl_callbacks.totals import Totals
 
 if TYPE_CHECKING:
-    from ppl_callbacks.alarms.feature import PerplexityAlarms
+    from ppl_callbacks.callbacks import PerplexityAlarms, PerplexityMonitor, StepZeroCheck
     from ppl_callbacks.metric import Perplexity
-    from ppl_callbacks.monitor.feature import PerplexityMonitor
-    from ppl_callbacks.step_zero.feature import StepZeroCheck
 
 __all__ = [
     "Finding",
@@ -32,9 +30,9 @@ __all__ = [
 # Lightning and torchmetrics take seconds to import, and the command needs neither.
 _LOADED_ON_USE = {
     "Perplexity": "metric",
-    "PerplexityAlarms": "alarms.feature",
-    "PerplexityMonitor": "monitor.feature",
-    "StepZeroCheck": "step_zero.feature",
+    "PerplexityAlarms": "callbacks",
+    "PerplexityMonitor": "callbacks",
+    "StepZeroCheck": "callbacks",
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,20 +20,39 @@ class Finding:
     code: str
     level: Level
     message: str
+    step: int | None = None  # at which the fault showed
+
+
+def explained(seen: str, meaning: str, fix: str) -> str:
+    """A finding's message."""
+    return f"Seen: {seen}\nMeaning: {meaning}\nFix: {fix}"
 
 
 def finding(code: str, level: Level, seen: str, meaning: str, fix: str) -> Finding:
-    return Finding(code, level, f"Seen: {seen}\nMeaning: {meaning}\nFix: {fix}")
+    return Finding(code, level, explained(seen, meaning, fix))
+
+
+def listed(items: Sequence[object], most: int = 3) -> str:
+    """The first few of some names or ids, for a message."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 @dataclass(frozen=True)
 class Report:
-    """The verdict on the first batch. `not_checked` maps a code to the reason."""
+    """The verdict on the first batch. `not_checked` maps a code to the reason.
+
+    `checked` are the codes whose checks ran. `first_row` draws one row of the batch.
+    """
 
     step: int = 0
     figures: dict[str, float] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     not_checked: dict[str, str] = field(default_factory=dict)
+    checked: tuple[str, ...] = ()
+    first_row: str = ""
+    reading: str = ""  # what the first loss says, where that is nothing to act on
+    pending: tuple[str, ...] = ()  # codes in `not_checked` that the next steps may settle
 
 
 class StepZeroError(RuntimeError):

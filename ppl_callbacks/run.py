@@ -1,251 +1,380 @@
-"""One `fit`, `validate` or `test`: steps go to capture, scores to tallies, figures to reporting."""
+"""One run of any host: steps go to capture, scores to the tallies, and results to the output."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial, reduce
-from operator import add
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
 
-from torch import Tensor
-
-from ppl_callbacks import upstream
-from ppl_callbacks.capture.scores import Captured, Scores
-from ppl_callbacks.capture.select import ADD_THE_LINE
-from ppl_callbacks.capture.steps import Capture, Step
-from ppl_callbacks.capture.survey import Survey
-from ppl_callbacks.feature import Listener
-from ppl_callbacks.findings import Finding
-from ppl_callbacks.hosts import lightning
-from ppl_callbacks.hosts.lightning_keys import Keys
-from ppl_callbacks.output.console import Notices
-from ppl_callbacks.output.wandb import Board
-from ppl_callbacks.tally.evaluation import EvaluationTally
+from ppl_callbacks.capture.recorder import CAPTURE, Observer
+from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.capture.scores import Scores
+from ppl_callbacks.capture.settle import Batch
+from ppl_callbacks.capture.steps import Capture
+from ppl_callbacks.feature import Feature, Look, Moment, Results, Scaling, Setting, Wishes
+from ppl_callbacks.findings import StepZeroError
+from ppl_callbacks.meeting import Meeting
+from ppl_callbacks.output.results import Output
+from ppl_callbacks.tally.evaluation import EvaluationTally, LoaderSums, Pass
 from ppl_callbacks.tally.repeats import Repeats
-from ppl_callbacks.tally.training import TrainingTally
-from ppl_callbacks.text.sizes import TokenSizes
+from ppl_callbacks.tally.training import Batches, Place, TrainingTally
+from ppl_callbacks.upstream.torch import unwatched
 
-MAX_UNPOOLED_STEPS = 10_000  # bounds memory where logging points are far apart, or off
+MAX_UNPOOLED_BATCHES = 10_000  # bounds memory where logging points are far apart, or off
+
+NOTICES = "Explaining a missing figure"
+
+Figures = dict[str, float]
 
 
-class Session:
-    def __init__(self, trainer: lightning.Trainer, listeners: Sequence[Listener]) -> None:
-        self.trainer, self.listeners = trainer, listeners
-        self.ranks = lightning.data_parallel_ranks(trainer)
-        self.notices = Notices(speaks=trainer.is_global_zero)
-        self.keys = Keys(trainer, self.notices)
-        self.board = Board(lightning.wandb_logger(trainer), self.notices)
-        self.capture = Capture(trainer.lightning_module)
-        self.sizes: TokenSizes | None = None
-        self.references: dict[str, float] = {}  # for W&B alone, in the next row
-        for listener in listeners:
-            listener.session = self
-            listener.on_session()
+class Host(Protocol):
+    """What differs between training loops, beyond the calls that they make on a `Run`."""
 
-        self._tallying = any(listener.wants_totals for listener in listeners)
-        self._with_previous = bool(self.sizes and self.sizes.dummy_prefix)
-        self._training = TrainingTally(self.ranks.device, self.sizes, self._listen("train"))
-        self._loaders: dict[str, Any] = {}
-        self._passes: list[EvaluationTally] = []
-        self._figures: dict[str, float] = {}
-        self._results: list[dict[str, Any]] = []
-        self._refusals: dict[str, str | None] = {}  # by stage; None once a step was scored
-        self._batch: Any = None
-        self.surveying = self._side_by_side = False
-        self._undo = ExitStack()
-        sources = (trainer.lightning_module, getattr(trainer, "datamodule", None))
-        if any(
-            getattr(s, "allow_zero_length_dataloader_with_multiple_devices", 0) for s in sources
-        ):
-            self._undo = upstream.on_skipped_evaluation(trainer, self._join_evaluation)
-
-    def end(self) -> None:
-        self.capture.close()
-        self._undo.close()
-        for listener in self.listeners:
-            vars(listener).pop("session", None)
+    @property
+    def updates(self) -> int:
+        """Optimizer steps so far."""
 
     @property
     def step(self) -> int:
-        return upstream.logger_step(self.trainer)
+        """The x value of a point logged now."""
 
-    def announce(self, findings: Sequence[Finding]) -> None:
-        self.board.findings(findings, self.step)
+    def scaling(self) -> Scaling: ...
+
+    def stop(self) -> None:
+        """End training cleanly. It is called on all ranks."""
+
+
+class Run:
+    """Methods that return figures hold a collective, so every rank must call them."""
+
+    def __init__(
+        self, setting: Setting, host: Host, features: Sequence[Feature], output: Output
+    ) -> None:
+        self.host, self.output, self._setting = host, output, setting
+        self._trouble, self._features = output.trouble, list(features)
+        self._meeting = Meeting(setting.ranks, output.trouble)
+        if setting.ranks.device.type == "xla":
+            output.notices.once("XLA devices are not supported, so the callbacks do nothing.")
+            self._features = []
+        wishes = {f: self._call(f, f.start, setting) or Wishes() for f in self._features}
+        self._tallies = any(wish.totals for wish in wishes.values())
+        self._listeners = [feature for feature, wish in wishes.items() if wish.scores]
+        self._sizes = next((wish.sizes for wish in wishes.values() if wish.sizes), None)
+        self._group_by = next((w.group_by for w in wishes.values() if w.group_by is not None), None)
+        self._keeps_rows = any(wish.sequences for wish in wishes.values())
+        output.prefix = "".join(wish.prefix for wish in wishes.values())
+
+        self._capture: Capture | None = None  # made at the first step, when the model is whole
+        self._looking = next((feature for feature in self._features if feature.looks), None)
+        self._checker = self._looking
+        rank, listen = setting.ranks.rank, self._listen("train")
+        self._training = TrainingTally(rank, self._sizes, self._group_by, listen)
+        self._evaluations: dict[int, EvaluationTally] = {}
+        self._batch, self._stage, self._loader = Batch(None), "train", 0
+        self._look_is_due = self._is_busy = False
+        self._unpooled = 0
+
+    @property
+    def is_looking(self) -> bool:
+        """Whether step zero still wants to examine a step."""
+        return self._looking is not None
+
+    @property
+    def speaks(self) -> bool:
+        return self._setting.ranks.rank == 0
+
+    def close(self) -> None:
+        self.abandon_step()
+        self.output.close(self.host.updates)
+
+    def guard(self) -> AbstractContextManager[None]:
+        """For a host's own work around a step. After a bug there, no figure can be trusted."""
+        return self._trouble.guard(CAPTURE)
+
+    def abandon_step(self) -> None:
+        self._look_is_due = False
+        if self._capture is not None:
+            self._capture.abandon()
+        if self._checker is not None:
+            self._checker.stop_observing()
+
+    def crash(self) -> None:
+        """An exception is ending the run. The other ranks may never come to a collective."""
+        self.abandon_step()
+        if self._looking is not None:
+            self._emit([self._call(self._looking, self._looking.on_crash)])
 
     # Training
 
-    def start_training(self) -> None:
-        for listener in self.listeners:
-            if self.trainer.global_step == 0:
-                listener.on_new_run()
-            listener.on_training_start()
+    def start_training(self, resumed: bool) -> None:
+        for feature in self._features:
+            self._call(feature, feature.start_training, self.host.updates, resumed)
 
-    def open_training_step(self, batch: Any) -> None:
-        survey = self._survey("train")
-        self.surveying, self._batch = survey is not None, batch
-        if self._tallying or survey is not None:
-            self.capture.open("train", per_token=False, survey=survey)
-        elif self.capture.compiled:  # its graphs expect the mode
-            self.capture.open("train", per_token=False)
+    def begin_step(
+        self, batch: Any, caller: FrameType | None, loaders: bool = False, look: bool = True
+    ) -> None:
+        """`caller` runs the user's step. With `loaders`, the batch holds one of each of several."""
+        if self.output.is_holding:
+            self.output.release(self.host.updates)
+        self._batch = Batch(batch, None, loaders, loaders or self._group_by is not None)
+        self._stage, self._look_is_due = "train", look and self._looking is not None
+        self._open("train", caller, self._group_by is not None)
 
-    def before_update(self, loss: Tensor | None) -> None:
-        self.capture.pause()
-        if self.capture.is_open and (self.surveying or self.capture.is_surveying):
-            step = self.capture.step(self._batch, loss)
-            if self.surveying:
-                self.surveying = False
-                for listener in self.listeners:
-                    listener.on_surveyed(step, self._batch, loss)
+    def step_returned(self, loss: Any) -> None:
+        if self._capture is not None and self._capture.is_open:
+            self._capture.step_returned(loss)
 
-    def close_training_step(self, batch: Any) -> None:
-        if self.surveying:
-            self.before_update(None)
-        self._batch = None
-        if not self._tallying:
-            return self.capture.close()
-        trainer, step = self.trainer, self.step
-        self._training.add(step, self._captured("train", self.capture.step(batch), batch))
-        every = trainer.log_every_n_steps
-        # Not Lightning's `should_update_logs`, which can differ between ranks.
-        if every and (step + 1) % every == 0 and not upstream.is_accumulating(trainer):
-            self._log_training()
-        elif len(self._training) >= MAX_UNPOOLED_STEPS:
-            self._pool([])
-        return None
+    def before_update(self) -> None:
+        """An optimizer is about to step. A proved fault raises `StepZeroError` on all ranks."""
+        if self._look_is_due and self._capture is not None and self._capture.has_trained:
+            self._look(update_follows=True)
+        for feature in self._listeners:
+            self._call(feature, feature.before_update)
 
-    def end_training(self) -> None:
-        if self._tallying:
-            self._log_training(self.step - 1)
-        for listener in self.listeners:
-            listener.on_training_end()
-            listener.before_saving()
+    def pause(self, paused: bool) -> None:
+        """While paused, what runs is no part of the step."""
+        if self._capture is not None:
+            self._capture.pause(paused)
 
-    def _log_training(self, step: int | None = None) -> None:
-        self._pool([])
-        figures = self._collect(lambda listener: listener.on_training_point())
-        self._explain_silence("train")
-        self.keys.offer(figures)
-        self._write(figures, self.step if step is None else step)
+    @property
+    def ran_backward(self) -> bool:
+        return self._capture is not None and self._capture.is_open and self._capture.ran_backward
+
+    def end_step(self, place: Place, batch: Any) -> None:
+        self._batch.value = batch
+        if self._look_is_due:
+            self._look()
+        if self._tallies:
+            self._unpooled += 1
+            self._is_busy = True
+            try:
+                with unwatched():
+                    if (step := self._close()) is not None:
+                        self._training.add(place, step, batch, self._batch.several_loaders)
+            except Exception as error:
+                self._trouble.report(CAPTURE, error)
+            self._is_busy = False
+        self.abandon_step()
+        self._batch.value = None
+        if self._unpooled >= MAX_UNPOOLED_BATCHES:
+            self.pool("full")
+
+    def pool(self, moment: Moment, step: int | None = None) -> Figures:
+        """Bring the ranks' training batches together. A "point" or the "end" gives figures."""
+        return self._pool(moment, self.host.step if step is None else step, lambda: None)[0]
+
+    def prepare_checkpoint(self, all_ranks_are_here: bool) -> None:
+        """Bring the features' state up to date, as far as that is safe."""
+        if (all_ranks_are_here or self._setting.ranks.size == 1) and not self._is_busy:
+            self.pool("checkpoint")
+        for feature in self._features:
+            feature.unpooled_batches = self._unpooled
+
+    def _pool(
+        self, moment: Moment, step: int, extra: Callable[[], Any]
+    ) -> tuple[Figures, list[Any]]:
+        if not self._tallies:
+            return {}, []
+        updates = self.host.updates
+        with self._busy():
+            ours = {CAPTURE: self._guarded(CAPTURE, lambda: (self._training.drain(), extra()))}
+            merged = {f.name: self._call(f, f.to_merge, moment) for f in self._features}
+            ours |= {
+                f.name: self._call(f, f.share_training, moment, updates) for f in self._features
+            }
+            shared, self._unpooled = self._meeting.exchange(ours, merged), 0
+            if CAPTURE not in shared:
+                return {}, []
+            drained, extras = zip(*shared[CAPTURE], strict=True)
+            batches = self._guarded(CAPTURE, Batches.pooled, list(drained), moment, updates, step)
+            if batches is None:
+                return {}, []
+            self._hear(True, set(batches.refusals), batches.totals.tokens > 0)
+            self._guarded(NOTICES, self.output.explain_training, batches)
+            alive = [feature for feature in self._features if feature.name in shared]
+            results = [self._call(f, f.on_training, batches, shared[f.name]) for f in alive]
+            return self._emit(results, step), list(extras)
+
+    # Looking closely at a step
+
+    def _look(self, update_follows: bool = False) -> None:
+        self._look_is_due, capture = False, self._capture
+        feature, host = self._looking, self.host
+        assert feature is not None
+        look = self._describe_step(update_follows) if self._stage == "train" else None
+        was_paused = capture is None or capture.pause(True)
+        with self._meeting.in_turns() as together:
+            evidence = self._call(feature, feature.examine, look, together)
+        shared = self._meeting.exchange({feature.name: evidence})
+        results = None
+        if feature.name in shared:
+            results = self._call(feature, feature.judge, shared[feature.name])
+        self._emit([results], host.updates)
+        # The first rank to exit gets the others killed, so all wait until the report is out.
+        verdicts = self._meeting.exchange({feature.name: (feature.looks, results and results.stop)})
+        looks, stop = verdicts.get(feature.name, [(False, False)])[0]
+        feature.stop_observing()
+        self._looking = feature if looks else None
+        self.pause(was_paused)
+        if stop and results and results.report:
+            self.abandon_step()
+            raise StepZeroError(results.report)
+
+    def _describe_step(self, update_follows: bool) -> Look | None:
+        if self._capture is None or self._looking is None or CAPTURE in self._trouble.off:
+            return None
+        scaling = self._call(self._looking, self.host.scaling) or Scaling()
+        settle = partial(self._capture.settle_now, self._batch)
+        return Look(settle, self._batch.value, self.host.updates, scaling, update_follows)
+
+    def _observer(self) -> Observer | None:
+        if (feature := self._looking) is None or not (self._look_is_due or self._stage == "sanity"):
+            return None
+        return self._call(
+            feature, feature.observer, self._describe_step(False) if self._look_is_due else None
+        )
 
     # Evaluation
 
-    def open_evaluation_step(self, loader: int) -> None:
-        stage = self._stage()
-        survey = self._survey(stage)
-        # The sanity check too: compiled code must meet the same mode there as later.
-        if self._tallying or survey is not None or self.capture.compiled:
-            self.capture.open((stage, loader), per_token=self._tallying, survey=survey)
+    def begin_batch(
+        self,
+        stage: str,
+        loader: int,
+        batch: Any,
+        caller: FrameType | None,
+        rows_hint: int | None = None,
+        has_repeats: bool = False,
+    ) -> None:
+        """`stage` is "val", "test", or "sanity" for a pass that is not logged."""
+        if loader != self._loader and self._loader in self._evaluations:
+            self._guarded(CAPTURE, self._evaluations[self._loader].flush)
+        self._batch = Batch(batch, rows_hint, False, self._group_by is not None)
+        self._stage, self._loader = stage, loader
+        wants_rows = has_repeats or self._keeps_rows or self._group_by is not None
+        self._open(("eval", loader), caller, wants_rows)
 
-    def close_evaluation_step(self, batch: Any, batch_index: int, loader: int) -> None:
-        stage = self._stage()
-        if not self._tallying or stage == "sanity":
-            return self.capture.close()
-        passes = self._passes or self._start_evaluation(side_by_side=loader < 0)
-        step, index = self.capture.step(batch, like="train"), max(loader, 0)
-        if captured := self._captured(stage, step, batch, [*self._loaders.values()][index]):
-            passes[index].add(captured, batch_index)
-        return None
+    def end_batch(self, batch: Any, repeats: Repeats | None = None) -> None:
+        self._batch.value = batch
+        if self._tallies and self._stage != "sanity":
+            try:
+                with unwatched():
+                    if (step := self._close()) is not None:
+                        self._tally(self._stage, self._loader).add(step, batch, repeats)
+            except Exception as error:
+                self._trouble.report(CAPTURE, error)
+        self.abandon_step()
+        self._batch.value = None
 
-    def pool_evaluation(self) -> None:
-        stage = self._stage()
-        if not self._tallying or stage == "sanity":
-            return
-        tallies = self._passes or self._start_evaluation(side_by_side=False)
-        self._passes = []
-        passes = self._pool(tallies)
-        whole, named = reduce(add, passes), dict(zip(self._loaders, passes, strict=True))
-        named = named if len(named) > 1 and not self._side_by_side else {}
-        self._figures = self._collect(lambda listener: listener.on_pass(stage, whole, named))
-        self._explain_silence(stage)
-        self._results = upstream.evaluation_results(self.trainer)
-        self.keys.offer(self._figures)
+    def end_sanity_check(self) -> None:
+        """Evaluation before training meets a bad id first. Raises `StepZeroError` for one."""
+        if self._looking is not None:
+            self._stage = "sanity"
+            self._look()
 
-    def write_evaluation(self) -> None:
-        figures, self._figures = self._figures, {}
-        written = self._write(figures, self.step)
-        for result in self._results:
-            result.update(written)
-        self._results = []
+    def end_pass(self, stage: str, loaders: Sequence[str], name: str = "") -> Figures:
+        """`name` tells this set from others that the host evaluates in passes of their own."""
+        tallies = [self._tally(stage, index) for index in range(len(loaders))]
+        self._evaluations, step, several = {}, self.host.step, self._setting.ranks.size > 1
+        _, hashes = self._pool("evaluation", step, lambda: [t.hashes() for t in tallies if several])
+        if not self._tallies:
+            return {}
 
-    def _start_evaluation(self, side_by_side: bool) -> list[EvaluationTally]:
-        """A `CombinedLoader` that is not sequential gives its loaders' batches `side_by_side`."""
-        self._loaders, self._side_by_side = lightning.evaluation_loaders(self.trainer), side_by_side
-        listen = self._listen(self._stage())
-        self._passes = [
-            EvaluationTally(self.ranks.device, self.sizes, Repeats.of(loader), listen)
-            for loader in self._loaders.values()
-        ]
-        return self._passes
+        def drain() -> list[LoaderSums]:
+            counts = [
+                Counter(x for rank in loader for x in rank) for loader in zip(*hashes, strict=True)
+            ]
+            return [t.drain(counts[i] if counts else Counter()) for i, t in enumerate(tallies)]
 
-    def _join_evaluation(self) -> None:
-        if upstream.flat_loaders(self.trainer):
-            self.pool_evaluation()
-            self.write_evaluation()
+        def pooled(ranks: list[list[LoaderSums]]) -> Pass:
+            sums = dict(zip(loaders, map(LoaderSums.pooled, zip(*ranks, strict=True)), strict=True))
+            return Pass(stage, name, sums, self.host.updates, step, self._setting.fitting)
 
-    def _stage(self) -> str:
-        trainer = self.trainer
-        return "test" if trainer.testing else "sanity" if trainer.sanity_checking else "val"
+        with self._busy():
+            ours = {CAPTURE: self._guarded(CAPTURE, drain)}
+            ours |= {f.name: self._call(f, f.share_pass, stage) for f in self._features}
+            shared = self._meeting.exchange(ours)
+            evaluation = CAPTURE in shared and self._guarded(CAPTURE, pooled, shared[CAPTURE])
+            if not evaluation:
+                return {}
+            self._hear(False, set().union(*(x.refusals for x in evaluation.loaders.values())), True)
+            self._guarded(NOTICES, self.output.explain_pass, evaluation)
+            alive = [feature for feature in self._features if feature.name in shared]
+            results = [self._call(f, f.on_pass, evaluation, shared[f.name]) for f in alive]
+            return self._emit(results, step)
+
+    def abandon_pass(self, stage: str) -> None:
+        self.abandon_step()
+        self._evaluations = {}
+        for feature in self._features:
+            self._call(feature, feature.share_pass, stage)  # which makes it forget the pass
+
+    def _tally(self, stage: str, loader: int) -> EvaluationTally:
+        if loader not in self._evaluations:
+            wishes = (self._sizes, self._group_by, self._keeps_rows, self._listen(stage))
+            self._evaluations[loader] = EvaluationTally(self._setting.ranks.rank, *wishes)
+        return self._evaluations[loader]
 
     # Both
 
-    def before_saving(self) -> None:
-        """Steps since the last logging point belong in a checkpoint too."""
-        if self._tallying:
-            self._pool([])
-        for listener in self.listeners:
-            listener.before_saving()
+    def _open(self, kind: Any, caller: FrameType | None, wants_rows: bool) -> None:
+        if CAPTURE in self._trouble.off or not self._features:
+            return
+        try:
+            capture = self._capture = self._capture or Capture(self._setting.model, self._trouble)
+            capture.abandon()
+            observer = self._observer() if self._looking else None
+            if capture.compiled and kind == "train" and self._checker and not self._look_is_due:
+                self._call(self._checker, self._checker.keep_graphs_valid)
+            if self._tallies or observer or capture.compiled:  # its graphs expect the mode
+                capture.open(kind, self._batch.value, caller, wants_rows, observer)
+        except Exception as error:
+            self.abandon_step()
+            self._trouble.report(CAPTURE, error)
 
-    def _survey(self, stage: str) -> Survey | None:
-        for listener in self.listeners:
-            if (survey := listener.survey_for(stage)) is not None:
-                return survey
-        return None
+    def _close(self) -> Any:
+        if CAPTURE in self._trouble.off or self._capture is None or not self._capture.is_open:
+            return None
+        return self._capture.close(self._batch)
 
-    def _captured(self, stage: str, step: Step, batch: Any, loader: Any = None) -> Captured | None:
-        captured = None
-        if step.refusal is None:
-            captured = self.capture.in_rows(step, batch, loader, self._with_previous)
-        if captured is not None or stage not in self._refusals:
-            self._refusals[stage] = step.refusal
-        self.capture.close()
-        return captured
-
-    def _explain_silence(self, stage: str) -> None:
-        if reason := self._refusals.get(stage):
-            stages = " or ".join(name for name, why in self._refusals.items() if why == reason)
-            self.notices.once(f"no {stages} perplexity, because {reason}. {ADD_THE_LINE}", reason)
-
-    def _pool(self, tallies: Sequence[EvaluationTally]) -> list[Any]:
-        """The one collective: the training steps so far, and an evaluation pass if one ends."""
-        if not tallies and not len(self._training):
-            return []
-        every: list[Any] = [self._training, *tallies]
-        outgoing = [tally.outgoing() for tally in every]
-        gathered = iter(self.ranks.gather([tensor for part in outgoing for tensor in part]))
-        pairs = zip(every, outgoing, strict=True)
-        steps, *passes = [tally.pooled([next(gathered) for _ in part]) for tally, part in pairs]
-        for listener in self.listeners if steps.totals else ():
-            listener.on_steps(steps)
-        return passes
+    def _hear(self, training: bool, refusals: set[Refusal], scored: bool) -> None:
+        if self._capture is not None:
+            self._capture.on_refusals(training, refusals, scored)
 
     def _listen(self, stage: str) -> Callable[[Scores], None] | None:
-        def tell(listeners: list[Listener], scores: Scores) -> None:
-            for listener in listeners:
-                listener.on_scores(stage, scores)
+        def tell(scores: Scores) -> None:
+            for feature in self._listeners:
+                self._call(feature, feature.see, stage, scores)
 
-        wanting = [listener for listener in self.listeners if listener.wants_scores]
-        return partial(tell, wanting) if wanting else None
+        return tell if self._listeners else None
 
-    def _collect(self, ask: Callable[[Listener], dict[str, float]]) -> dict[str, float]:
-        return {key: x for listener in self.listeners for key, x in ask(listener).items()}
+    def _emit(self, results: Sequence[Results | None], step: int = 0) -> Figures:
+        said = [one for one in results if one is not None]
+        figures = self._guarded("Writing results", self.output.emit, said, step) or {}
+        if self._setting.fitting and any(one.stop and one.report is None for one in said):
+            self.host.stop()
+        return figures
 
-    def _write(self, figures: dict[str, float], step: int) -> dict[str, float]:
-        references, self.references = self.references, {}
-        if not figures:
-            return {}
-        prefix = self.keys.prefix
-        self.board.curves(
-            [prefix + key for key in figures], {prefix + k: x for k, x in references.items()}
-        )
-        return self.keys.write(figures, step)
+    def _call(self, feature: Feature, method: Callable, *args: Any) -> Any:
+        return self._guarded(feature.name, method, *args)
+
+    def _guarded(self, part: str, function: Callable, *args: Any) -> Any:
+        """None if the part is off, or fails now."""
+        if part not in self._trouble.off:
+            try:
+                with unwatched():
+                    return function(*args)
+            except Exception as error:
+                self._trouble.report(part, error)
+        return None
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """A signal handler that saves a checkpoint must not find the tallies half read."""
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False

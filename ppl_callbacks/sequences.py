@@ -12,7 +12,7 @@ from ppl_callbacks.tensors import as_float64, mix
 from ppl_callbacks.totals import TextSize, Totals
 
 ROW_COLUMNS, SUM_COLUMNS = 8, 12
-HASH = slice(6, 8)
+TEXT, HASH = slice(2, 6), slice(6, 8)
 HASH_RANGE = 1 << 24  # float64 adds half a billion of these exactly
 
 
@@ -31,6 +31,12 @@ def row_sums(nats: Tensor, targets: Tensor, sizes: Tensor | None, ordered: bool 
     text = targets.new_zeros(len(targets), 4) if sizes is None else sizes.sum(1)
     counts = torch.cat([scored.sum(1, keepdim=True), text, halves], 1)
     return torch.cat([as_float64(nats).sum(1, keepdim=True), as_float64(counts)], 1)
+
+
+def hashes(rows: Tensor) -> Tensor:
+    """One int64 for each of the rows that `row_sums` gave."""
+    high, low = rows[:, HASH].long().T
+    return high * HASH_RANGE + low
 
 
 def add_up(rows: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import astuple, dataclass
 
+import torch
+from torch import Tensor
+
 IGNORE_INDEX = -100
 
 
@@ -59,6 +62,11 @@ class TextSize:
 
     def __add__(self, other: TextSize) -> TextSize:
         return TextSize(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+def entropy(counts: Tensor) -> float:
+    """The nats per token of the best unigram model of these counts."""
+    return torch.special.entr(counts / counts.sum().clamp(min=1)).sum().item()
 
 
 def figures(totals: Totals, vocab_size: int, text: TextSize | None = None) -> dict[str, float]:

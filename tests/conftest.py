@@ -2,10 +2,49 @@ import os
 import sys
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+os.environ["PPL_CALLBACKS_STRICT"] = "1"  # a bug of ours raises
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 
 import pytest
 import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--second-device", action="store_true", help="train on an emulated device")
+
+
+def pytest_configure(config):
+    """Importing the second device changes torch for the whole process, so it runs apart."""
+    if config.getoption("--second-device"):
+        import kit
+        import second_device
+
+        kit.DEVICE_OPTIONS = second_device.on_the_device
+
+
+def pytest_collection_modifyitems(config, items):
+    """`devices` tests run on the CPU and on the second device; `second_device` only there."""
+    if config.getoption("--second-device"):
+        unable = ("cpu_only", "gpu")
+        items[:] = [
+            x
+            for x in items
+            if {"devices", "second_device"} & {*x.keywords} and not {*unable} & {*x.keywords}
+        ]
+    else:
+        items[:] = [x for x in items if not x.get_closest_marker("second_device")]
+
+
+def replaceable():
+    functional, losses = torch.nn.functional, torch._C._nn
+    return [
+        torch.embedding, functional.linear, losses.cross_entropy_loss, losses.nll_loss_nd,
+        torch.autograd.backward, vars(torch.autograd.function._SingleLevelFunction).get("apply"),
+        torch.amp.GradScaler.step,
+    ]  # fmt: skip
+
+
+ORIGINALS = replaceable()
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +56,10 @@ def seeded_and_clean(tmp_path, monkeypatch):
         wandb.finish()
         wandb.teardown()  # its service remembers the folder
     assert torch._C._len_torch_function_stack() == 0, "a torch function mode was left on"
+    assert replaceable() == ORIGINALS, "a function of torch's was left replaced"
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Our own trouble is handled as it is for users."""
+    monkeypatch.delenv("PPL_CALLBACKS_STRICT")

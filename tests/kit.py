@@ -1,6 +1,9 @@
 """Text, small networks and a user's module, for tests. The module knows nothing of us."""
 
+import contextlib
+import logging
 import math
+import re
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -17,6 +20,9 @@ ROOT = Path(__file__).parent.parent
 V, PAD, EOS, MASK = 500, 0, 1, 2
 TEXT = "\n".join(topics[name] for name in sorted(topics))
 QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+DEVICE_OPTIONS = dict  # conftest.py swaps in the second device's, for a second run of the tests
 
 
 @cache
@@ -164,9 +170,11 @@ class Module(pl.LightningModule):
 
 def reference(logits, targets):
     """Summed nats and the token count, in float64."""
-    logits, scored = logits.detach().double(), targets != -100
-    chosen = logits.gather(-1, targets.clamp(0, logits.shape[-1] - 1).unsqueeze(-1)).squeeze(-1)
-    return float((logits.logsumexp(-1) - chosen)[scored].sum()), int(scored.sum())
+    with torch._C.DisableTorchFunction():  # else it would be seen as a loss written by hand
+        logits, targets = logits.detach().cpu().double(), targets.cpu()
+        chosen = logits.gather(-1, targets.clamp(0, logits.shape[-1] - 1)[..., None])[..., 0]
+        scored = targets != -100
+        return float((logits.logsumexp(-1) - chosen)[scored].sum()), int(scored.sum())
 
 
 class Recorder(pl.loggers.Logger):
@@ -192,6 +200,7 @@ class Recorder(pl.loggers.Logger):
 
 def trainer(*callbacks, **options):
     defaults = {"accelerator": "cpu", "max_epochs": 1, "logger": Recorder(), **QUIET}
+    defaults |= DEVICE_OPTIONS()
     return pl.Trainer(callbacks=list(callbacks), **(defaults | options))
 
 
@@ -214,8 +223,25 @@ def diagnose(module, trainer_options=None, **options):
     return check.report
 
 
+@contextlib.contextmanager
+def says(pattern=""):
+    """Collects our notices, and checks that one matches."""
+    said, logger = [], logging.getLogger("ppl_callbacks")
+
+    def keep(record):
+        said.append(logging.Formatter().format(record))
+        return True
+
+    logger.addFilter(keep)
+    try:
+        yield said
+    finally:
+        logger.removeFilter(keep)
+    assert re.search(pattern, "\n".join(said), re.DOTALL), said
+
+
 def alarms(report):
-    return [found.code for found in report.findings if found.level != "note"]
+    return [found.code for found in report.findings]
 
 
 def assert_exact(logged, module, stages=("train", "val")):
@@ -243,4 +269,5 @@ def exact_and_untouched(build, **options):
     assert_exact(logged, module)
     assert_same_weights(bare, module)
     assert torch.equal(state, torch.get_rng_state())
+    assert {"non-finite", "loss-too-low"} <= set(callbacks[0].report.checked)  # it did run
     return callbacks[0].report

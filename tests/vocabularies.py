@@ -37,3 +37,22 @@ def byte_fallback():
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     names = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
     return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+
+
+def chat_tokenizer():
+    """A small byte-level BPE with a ChatML template."""
+    specials = ["<pad>", "<bos>", "<eot>", "<turn>"]
+    model = Tokenizer(models.BPE())
+    model.pre_tokenizer, model.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    model.train_from_iterator([TEXT[:50_000]], trainer)
+    names = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eot>"}
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=model, **names)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}:{{ '\n' + m.content }}<eot>"
+        "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{{ '\n' }}{% endif %}"
+    )
+    return tokenizer

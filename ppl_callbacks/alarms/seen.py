@@ -17,11 +17,9 @@ EMPTY = torch.iinfo(torch.int32).max
 PASSAGE = 128  # n-grams judged together
 MAX_PASSAGES = 1 << 13
 MIN_PASSAGES = 4
-
-
-def entropy(counts: Tensor) -> float:
-    """The nats per token of the best unigram model of these counts."""
-    return torch.special.entr(counts / counts.sum().clamp(min=1)).sum().item()
+MIN_PROMPT = 3  # tokens. Fewer are a start token or a role's marker
+COMMON = 2  # an n-gram that the evaluated text holds more often than this is boilerplate
+NEARLY_ALL = 0.9
 
 
 def short_ngram(vocab_size: int) -> int:
@@ -29,30 +27,54 @@ def short_ngram(vocab_size: int) -> int:
     return round(128 / math.log2(max(4, vocab_size if vocab_size > 512 else min(vocab_size, 64))))
 
 
-def ngram_hashes(targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+def ngram_hashes(
+    targets: Tensor, vocab_size: int, salts: Tensor | int = 0
+) -> tuple[Tensor, Tensor]:
     """Odd hashes of the short n-gram, and the one twice as long, that start at each cell of the
-    `(rows, length)` targets; 0 where none fits.
+    `(rows, length)` targets; 0 where none fits. A row too short for any is one n-gram itself.
     """
     n, length = short_ngram(vocab_size), targets.shape[1]
-    targets = F.pad(targets, (0, 2 * n - 1), value=IGNORE_INDEX)
-    hashes, whole, covered, found = mix(targets), targets >= 0, 1, []
+    padded = F.pad(targets, (0, 2 * n - 1), value=IGNORE_INDEX)
+    hashes, whole, covered, found = mix(padded), padded >= 0, 1, []
+    changes = F.pad(padded.diff() != 0, (1, 0)).cumsum(1)
     for wanted in (n, 2 * n):
         while covered < wanted:  # doubling takes log n passes
             step = min(covered, wanted - covered)
             hashes = hashes[:, :-step] * (0x9E3779B1 + 2 * covered) + hashes[:, step:]
             whole = whole[:, :-step] & whole[:, step:]
             covered += step
-        found.append((mix(hashes[:, :length]) | 1) * whole[:, :length])
-    return found[0], found[1]
+        # Runs of one id, as in speech units or indentation, recur in any text.
+        varied = changes[:, wanted - 1 :][:, :length] - changes[:, :length] >= wanted // 2
+        found.append((mix(hashes[:, :length] + salts) | 1) * (whole[:, :length] & varied))
+    scored = targets >= 0
+    count = scored.sum(1, keepdim=True)
+    is_short = (count < n) & ((changes[:, length - 1 : length] >= n // 2) & (count > n // 2))
+    own = mix((mix(targets + (scored.cumsum(1) << 32)) * scored).sum(1, keepdim=True) + salts) | 1
+    is_whole = (scored & ~F.pad(scored, (1, -1))).sum(1, keepdim=True) == 1  # unlike a masked row
+    return found[0] + F.pad(own * (is_short & is_whole), (0, length - 1)), found[1]
 
 
-def telling_hashes(targets: Tensor, vocab_size: int, training_length: int) -> Tensor:
+def prompt_hashes(targets: Tensor, inputs: Tensor | None) -> Tensor:
+    """For each row, a hash of the unscored text before its first target, or 0 if there is none.
+
+    N-grams are salted with it, so a templated answer to another prompt is no copy. Left padding is
+    a run of the row's first id, and is left out.
+    """
+    if inputs is None:
+        return targets.new_zeros(len(targets), 1)
+    before = ((targets >= 0).cumsum(1) == 0) & (inputs != inputs[:, :1])
+    return (mix(inputs) * before).sum(1, keepdim=True) * (before.sum(1, keepdim=True) >= MIN_PROMPT)
+
+
+def telling_hashes(
+    targets: Tensor, vocab_size: int, training_length: int, salts: Tensor | int = 0
+) -> Tensor:
     """The long n-grams of each row that has room for them, else the short ones.
 
     Short ones recur by chance in a large corpus. Long ones are lost where rows are short, since
     no n-gram spans the cut between two rows.
     """
-    short, long = ngram_hashes(targets, vocab_size)
+    short, long = ngram_hashes(targets, vocab_size, salts)
     n = 2 * short_ngram(vocab_size)
     roomy = ((long != 0).sum(1, keepdim=True) > 2 * n) & (training_length >= 3 * n)
     return long.where(roomy, short)
@@ -127,7 +149,11 @@ class PassageSample:
 
         # A third is enough: where training cut its rows, the copy's n-grams were never whole.
         copies = 3 * met.sum(1) >= judged
-        rare_copies = 3 * (met & (counts[which] <= 2)).sum(1) >= judged
+        rare = told & (counts[which] <= COMMON)
+        rare_met, rare_told = (met & rare).sum(1), rare.sum(1)
+        # Under a long shared prompt few n-grams are a row's own, and then nearly all must be met.
+        own_text = (rare_told >= MIN_PASSAGES) & (rare_met >= NEARLY_ALL * rare_told)
+        rare_copies = (3 * rare_met >= judged) | own_text
         phrases = weight * ~copies * met.sum(1) / judged.clamp(min=1)
         sums = [weight.sum(), (weight * copies).sum(), (weight * rare_copies).sum(), phrases.sum()]
         return [float(told.any(1).sum()), *(float(value) * self._every for value in sums)]

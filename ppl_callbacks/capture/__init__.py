@@ -1,1 +1,1 @@
-"""From the loss calls of an unchanged step to scores. Torch only."""
+"""A step goes in; `Scores` or a `Refusal` comes out. `steps.Capture` is the way in."""

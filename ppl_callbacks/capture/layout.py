@@ -14,7 +14,11 @@ from torch import Tensor
 
 # How flat targets run: row by row, position by position, or in chunks that each cut all rows.
 Order = Literal["rows", "time", "chunks"]
-OUTSIDE = -(1 << 40)
+OUTSIDE = -(1 << 40)  # stands for an id beyond either end of a row
+MAX_SHIFT = 3
+MIN_SHARE = 0.9  # of the targets must match. Noise in the inputs may spoil the rest
+CONVINCING_NATS = 12  # one in 160,000, against some hundred layouts and shifts that are tried
+MAX_REORDERED_ROWS, COMPARED_COLUMNS = 512, 32  # bound the search for rows in another order
 
 
 def as_rows(ids: Tensor, axis: int) -> Tensor:
@@ -24,12 +28,14 @@ def as_rows(ids: Tensor, axis: int) -> Tensor:
 
 
 def arrange(parts: Sequence[Tensor], rows: int, order: Order) -> Tensor:
-    """The flat values of a step's loss calls, as `(rows, length)`."""
+    """The flat `(..., n)` values of some loss calls, as `(..., rows, length)`."""
     if order == "chunks":
-        return torch.cat([part.view(rows, -1) for part in parts], 1)
-    flat = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-    length = flat.numel() // rows
-    return flat.view(rows, length) if order == "rows" else flat.view(length, rows).T
+        return torch.cat([part.unflatten(-1, (rows, -1)) for part in parts], -1)
+    flat = parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+    length = flat.shape[-1] // rows
+    if order == "rows":
+        return flat.unflatten(-1, (rows, length))
+    return flat.unflatten(-1, (length, rows)).mT
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Alignment:
         """For each target, the id (or the cell of `grid`) that is `shift` ahead of its column."""
         grid = self.ids if grid is None else grid
         grid = grid if self.row_of is None else grid[self.row_of]
-        return _shifted(grid, shift, self.targets.shape[1])
+        return shifted(grid, shift, self.targets.shape[1])
 
     def count(self, shift: int) -> int:
         return int((self.at(shift) == self.targets).logical_and(self.targets >= 0).sum())
@@ -60,43 +66,73 @@ class Alignment:
     @cached_property
     def compared(self) -> Tensor:
         """The scored targets whose place is among the ids."""
-        return (self.targets >= 0) & (self.at(self.shift) != OUTSIDE)
+        expected, scored = self.at(self.shift), self.targets >= 0
+        # Rows that were shifted before they were padded have padding where their last target was.
+        lost = is_last_of_row(scored) & (expected != self.targets) & (self.shift > 0)
+        return scored & (expected != OUTSIDE) & ~lost
 
     @cached_property
     def share(self) -> float:
-        return self.count(self.shift) / int(self.compared.sum())
+        return self.count(self.shift) / max(1, int(self.compared.sum()))
 
+    @property
+    def covers_all(self) -> bool:
+        return bool((self.compared == (self.targets >= 0)).all())
 
-def align(
-    parts: Sequence[Tensor], sources: Sequence[Tensor], evidence: float = 12
-) -> list[Alignment]:
-    """The best ways in which the targets match one of the sources, the most usual first.
+    @property
+    def overhang(self) -> int:
+        """How many columns of targets may lie beyond the ids: those that the shift moves out."""
+        return min(abs(self.shift), MAX_SHIFT) if self.slack >= 0 else 1
 
-    `evidence` is how unlikely, in nats, a match must be by chance.
-    """
-    parts = [part.cpu() for part in parts]
-    scored = torch.cat(parts)
-    scored = scored[scored >= 0]
-    if not len(scored):
-        return []
-    shares = scored.unique(return_counts=True)[1] / len(scored)
-    collision = float(shares.square().sum())
+    @property
+    def slack(self) -> int:
+        """How much shorter a row of targets is than a row of ids."""
+        return self.ids.shape[1] - self.targets.shape[1]
 
-    def convincing(found: Alignment) -> bool:
-        # Runs of one id, as in padding, match at any shift. Only changes of id count.
-        targets = found.targets
-        telling = found.compared & (targets != _shifted(targets, -1, targets.shape[1]))
-        count, hits = int(telling.sum()), int((found.at(found.shift) == targets)[telling].sum())
-        if not hits or hits < 0.9 * count or 2 * int(found.compared.sum()) < len(scored):
-            return False
+    @cached_property
+    def _telling(self) -> Tensor:
+        """The targets that differ from the one before. A run of one id matches at any shift."""
+        return self.compared & (self.targets != shifted(self.targets, -1, self.targets.shape[1]))
+
+    def _telling_share_at(self, shift: int) -> float:
+        hits = (self.at(shift) == self.targets)[self._telling]
+        return float(hits.float().mean()) if len(hits) else 0.0
+
+    @cached_property
+    def telling_share(self) -> float:
+        return self._telling_share_at(self.shift)
+
+    @cached_property
+    def is_convincing(self) -> bool:
+        """Whether so many targets match that it cannot be chance."""
+        scored = self.targets[self.targets >= 0]
+        collision = float((scored.unique(return_counts=True)[1] / len(scored)).square().sum())
         # In repetitive text a masked token is also like its neighbours, on both sides alike.
-        mirrored = int((found.at(-found.shift) == targets)[telling].sum()) * bool(found.shift)
-        chance = min(0.9, max(collision, mirrored / count))
-        return hits * math.log(hits / count / chance) >= evidence or not evidence
+        mirrored = self._telling_share_at(-self.shift) if self.shift else 0.0
+        chance, share = min(MIN_SHARE, max(collision, mirrored)), self.telling_share
+        return share * int(self._telling.sum()) * math.log(share / chance) >= CONVINCING_NATS
+
+
+def align(parts: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Alignment]:
+    """The best ways in which the flat targets match one of the sources, the most usual first."""
+    parts = [part.cpu() for part in parts]
+    scored = sum(int((part >= 0).sum()) for part in parts)
+    if not scored:
+        return []
+
+    def matches(alignment: Alignment) -> bool:
+        beyond = (
+            ((alignment.targets >= 0) & (alignment.at(alignment.shift) == OUTSIDE)).any(0).sum()
+        )
+        enough = 2 * int(alignment.compared.sum()) >= scored and beyond <= alignment.overhang
+        return (
+            bool(enough) and alignment.share >= MIN_SHARE and alignment.telling_share >= MIN_SHARE
+        )
 
     layouts = list(_layouts(parts, [source.cpu().long() for source in sources]))
-    found = [a for layout in layouts for a in _shifts(layout) if convincing(a)]
-    found = found or [a for layout in layouts for a in _reorderings(layout) if convincing(a)]
+    found = [a for layout in layouts for a in _shifts(layout) if matches(a)]
+    found = found or [a for layout in layouts for a in _reorderings(layout) if matches(a)]
+    found = [a for a in found if a.is_convincing] or found
     best = max((a.share for a in found), default=0)
     usual = lambda a: (abs(a.shift - 1), -a.source, a.axis, a.order != "rows")  # noqa: E731
     return sorted((a for a in found if a.share == best), key=usual)
@@ -116,16 +152,15 @@ def _layouts(parts: list[Tensor], sources: list[Tensor]) -> Iterator[Alignment]:
 
 def _shifts(layout: Alignment) -> Iterator[Alignment]:
     """Small shifts from the rows' start, and from their end for a sliced or prefixed row."""
-    slack = layout.ids.shape[1] - layout.targets.shape[1]
-    for shift in sorted({*range(-1, 4), *range(slack, slack + 3)}):
+    for shift in sorted({*range(-1, MAX_SHIFT + 1), *range(layout.slack, layout.slack + 3)}):
         yield Alignment(layout.source, layout.axis, layout.order, shift, layout.ids, layout.targets)
 
 
 def _reorderings(layout: Alignment) -> Iterator[Alignment]:
     """The same rows in another order."""
     rows, length = layout.targets.shape
-    if 1 < rows <= 512 and length >= 4:
-        columns = (layout.targets >= 0).sum(0).topk(min(length, 32)).indices
+    if 1 < rows <= MAX_REORDERED_ROWS and length >= 4:
+        columns = (layout.targets >= 0).sum(0).topk(min(length, COMPARED_COLUMNS)).indices
         matches = layout.targets[:, None, columns] == layout.at(1)[None, :, columns]
         row_of = matches.sum(-1).argmax(1)
         yield Alignment(
@@ -133,6 +168,11 @@ def _reorderings(layout: Alignment) -> Iterator[Alignment]:
         )
 
 
-def _shifted(grid: Tensor, shift: int, length: int) -> Tensor:
-    left, right = max(0, -shift), max(0, shift + length - grid.shape[1])
-    return F.pad(grid, (left, right), value=OUTSIDE)[:, left + shift : left + shift + length]
+def is_last_of_row(scored: Tensor) -> Tensor:
+    return scored & (scored.cumsum(-1) == scored.sum(-1, keepdim=True))
+
+
+def shifted(grid: Tensor, shift: int, length: int) -> Tensor:
+    """`length` columns of the grid from `shift` on, with `OUTSIDE` where it has none."""
+    left, right = max(0, -shift), max(0, shift + length - grid.shape[-1])
+    return F.pad(grid, (left, right), value=OUTSIDE)[..., left + shift : left + shift + length]

@@ -1,43 +1,38 @@
-"""One-line calls for steps whose loss capture cannot see."""
+"""One-line calls for steps whose loss capture cannot find."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ppl_callbacks.capture.calls import Call, Loss, flat_targets
-from ppl_callbacks.nll import check_aligned, check_ids
+from ppl_callbacks.capture import watch
+from ppl_callbacks.capture.logits import Logits, flat_targets
+from ppl_callbacks.capture.notes import Call
+from ppl_callbacks.capture.recorder import Recorder
+from ppl_callbacks.nll import check_aligned, check_ids, check_range
 from ppl_callbacks.tensors import full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
-from ppl_callbacks.upstream import never_compiled_alone
-
-if TYPE_CHECKING:
-    from ppl_callbacks.capture.watcher import Watcher
-
-listening: Watcher | None = None  # set during a step
+from ppl_callbacks.upstream.dynamo import may_take_notes, never_compiled_alone
 
 
 @never_compiled_alone
 def record_logits(logits: Tensor, targets: Tensor, ignore_index: int = IGNORE_INDEX) -> None:
     """Tell the callbacks of aligned `(..., V)` logits and `(...)` targets.
 
-    For a step whose loss is written by hand. It replaces automatic capture for that step, adds up
-    if called again, and does nothing where no callback is listening.
+    For a step whose loss is not found without it. It replaces automatic capture for that step,
+    adds up if called again, and does nothing where no callback is listening.
 
     >>> record_logits(logits[:, :-1], ids[:, 1:])  # doctest: +SKIP
     """
-    if listening is None:
+    if (recorder := _listening()) is None:
         return
     check_aligned(logits, targets)
-    classes = logits.shape[-1]
-    if not torch.compiler.is_compiling() and listening.survey is not None:
-        targets = listening.survey.in_range(targets, classes, ignore_index)
-    loss = Loss(logits, logits, targets, ignore_index, classes_last=True)
-    flat = flat_targets(targets, ignore_index)
-    call = Call(flat, loss.token_nats(flat), "none", classes, logits.requires_grad, recorded=True)
-    listening.scored(call, loss, None)
+    options = {"ignore_index": ignore_index}
+    if changed := recorder.tell("before_op", "record_logits", (logits, targets), options):
+        targets = changed[0][1]
+    if targets.is_cpu and not torch.compiler.is_compiling():
+        check_range(targets, logits.shape[-1], ignore_index)
+    recorder.safely(_note_logits, recorder, logits, targets, ignore_index)
 
 
 @never_compiled_alone
@@ -51,7 +46,7 @@ def record_loss(
 
     >>> record_loss(loss, ids[:, 1:], vocab_size=50257)  # doctest: +SKIP
     """
-    if listening is None:
+    if (recorder := _listening()) is None:
         return
     check_ids(targets)
     if loss.ndim and loss.shape != targets.shape:
@@ -61,7 +56,28 @@ def record_loss(
         )
     if vocab_size < 2:
         raise ValueError(f"Expected the head's width as vocab_size, but got {vocab_size}.")
+    recorder.safely(_note_loss, recorder, loss, targets, vocab_size, ignore_index)
+
+
+@never_compiled_alone
+def _listening() -> Recorder | None:
+    if torch.compiler.is_compiling():
+        return watch.latest if may_take_notes() else None
+    current = watch.current()
+    return None if current is None or current.recorder.in_backward else current.recorder
+
+
+def _note_logits(recorder: Recorder, logits: Tensor, targets: Tensor, ignore_index: int) -> None:
+    flat, source = flat_targets(targets, ignore_index), Logits(logits)
+    recorder.add(
+        Call(flat, source.nats(flat), "none", source.classes), None, source, logits, targets
+    )
+
+
+def _note_loss(
+    recorder: Recorder, loss: Tensor, targets: Tensor, vocab_size: int, ignore_index: int
+) -> None:
     nats = full_tensor(loss.detach()).to(torch.promote_types(loss.dtype, torch.float32), copy=True)
     nats, reduction = (nats.flatten(), "none") if loss.ndim else (nats, "mean")
-    flat = flat_targets(targets, ignore_index)
-    listening.scored(Call(flat, nats, reduction, vocab_size, loss.requires_grad, True), None, None)
+    call = Call(flat_targets(targets, ignore_index), nats, reduction, vocab_size)
+    recorder.add(call, None, None, None, targets)

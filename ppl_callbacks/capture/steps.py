@@ -1,172 +1,290 @@
-"""Watching one step after another, for as little of each as possible."""
+"""Capturing one step after another, at the least cost that still sees all that matters."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ppl_callbacks import upstream
-from ppl_callbacks.capture import record
-from ppl_callbacks.capture.calls import Call
-from ppl_callbacks.capture.masks import Use
-from ppl_callbacks.capture.scores import Captured, RowPlan, batch_tensors
-from ppl_callbacks.capture.select import NO_LOSS, UNFOLLOWED, Choice, choose, walk
-from ppl_callbacks.capture.survey import Lookup, Survey
-from ppl_callbacks.capture.watcher import LOST, Tracing, Watcher
+from ppl_callbacks.capture import weights
+from ppl_callbacks.capture.choose import Choice
+from ppl_callbacks.capture.functions import is_worth_retrying
+from ppl_callbacks.capture.lessons import Lessons
+from ppl_callbacks.capture.networks import Networks
+from ppl_callbacks.capture.notes import Call, Step, batch_tensors, is_ids
+from ppl_callbacks.capture.plan import Plan
+from ppl_callbacks.capture.recorder import FROM_THE_BATCH, Observer, Recorder
+from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.capture.scores import Captured, Scores, score
+from ppl_callbacks.capture.settle import Batch, settle
+from ppl_callbacks.capture.watch import Watch
+from ppl_callbacks.trouble import Trouble
+from ppl_callbacks.upstream.dynamo import Traces, holds_compiled
+from ppl_callbacks.upstream.torch import unwatched
 
-SURVEYS = 8  # the most steps of one kind that are watched whole, in search of a loss
+FIRST_SURVEYS = 3  # steps of each kind, since steps often take turns at two or three tasks
+MAX_SEARCHES = 32  # further surveys of one kind, in search of a loss that a step hid
+UNSURE_TRIES = 4  # before the only candidate of a step is taken on little evidence
+MAX_PLANS = 256
 
 
 @dataclass
-class Plan:
-    """What is known of one kind of step. No loss comes between `entry` and the `anchors`."""
+class Kind:
+    """What is known of the steps of training, or of one evaluation loader."""
 
-    entry: nn.Module | None = None
-    anchors: frozenset[nn.Module] = frozenset()
-    skips: bool = False  # whether there is anything between them
-    surveys: int = 0
-    stale: bool = True
-    tables: set[int] = field(default_factory=set)
-    choices: dict[Hashable, Choice] = field(default_factory=dict)
-    lone_head: int | None = None  # the width at which a step's only call needs no choice
-    rows: RowPlan | None = None
-    rows_tried: bool = False
+    surveys_due: int = FIRST_SURVEYS
+    searches_left: int = MAX_SEARCHES
+    searching: bool = False
+    scored: bool = False
 
 
-@dataclass(slots=True)
-class Step:
-    """The calls of a step that count, by the `id` under which its survey knows them."""
+@dataclass
+class Stage:
+    """What is known of all training steps, or all evaluation steps. Keys are signatures."""
 
-    calls: dict[int, Call]
-    lookups: list[Lookup]
-    spliced: bool
-    survey: Survey | None
-    refusal: str | None  # why the step gives no figure
-    compiled: bool = False  # whether ids went into compiled code
+    plans: dict[Hashable, list[Plan]] = field(default_factory=dict)
+    refusals: dict[Hashable, Refusal] = field(default_factory=dict)  # the latest of each
+    tries: Counter[Hashable] = field(default_factory=Counter)
+    sites: set[int] = field(default_factory=set)  # of the calls that have counted
+    varies: bool = False  # a step has broken its plan, so every step is settled afresh
+    overlaps: bool = False  # two calls score the same rows, so each token's NLL is needed
+
+
+@dataclass
+class Settled:
+    """A step as step zero wants it: with the choice, and the refusal that may follow it."""
+
+    step: Step
+    choice: Choice | None
+    scores: list[Scores]
+    refusal: Refusal | None
+    networks: Networks
+    compiled: bool
 
 
 class Capture:
-    """A mode that is on for a whole eager step slows a small model by a quarter. So the first
-    step of each kind is surveyed, and later ones go unwatched from their first layer to their
-    last. Compiled code pays nothing for the mode but must always meet it, so there it stays on.
+    """The first steps of each kind are surveyed, op by op. Which of a step's calls count is
+    settled once, with a host sync, for all steps that have the same signature: the same loss calls
+    from the same lines, after the same embeddings. Later steps check that plan on the device.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._watcher = Watcher()
-        self._plans: dict[Hashable, Plan] = {}
-        self._plan = Plan()
-        self._hooks = upstream.PreHooks()
-        self._spies = ExitStack()
-        self._on = self.compiled = self.is_open = False
-        self._traces = 0
+    def __init__(self, model: nn.Module, trouble: Trouble) -> None:
+        self.model = model
+        self.networks = Networks(model)
+        self.lessons = Lessons(self.networks)
+        self.compiled = holds_compiled(model)  # then every step must meet the same function mode
+        self.is_open = False
+        self._recorder = Recorder(self.networks, trouble)
+        self._watch = Watch(self._recorder)
+        self._stages = {True: Stage(), False: Stage()}
+        self._kinds: dict[Hashable, Kind] = {}
+        self._kind, self._traces = Kind(), 0
 
-    def open(self, kind: Hashable, per_token: bool, survey: Survey | None = None) -> None:
-        self.close()
-        plan = self._plan = self._plans.get(kind) or self._plans.setdefault(kind, Plan())
-        if survey is None and plan.stale:
-            survey = Survey(self.module)
-        if survey is not None:
-            self.compiled |= upstream.holds_compiled(self.module)
-            if survey.deep:
-                self._spies = upstream.spy_on_compiled(self.module, survey.called)
-        self._watcher.per_token, self._watcher.survey = per_token, survey
-        self._traces, self.is_open = Tracing.count, True
-        record.listening = self._watcher
-        self.resume()
+    def open(
+        self,
+        kind: Hashable,
+        batch: Any,
+        outermost: FrameType | None,
+        wants_rows: bool = False,
+        observer: Observer | None = None,
+    ) -> None:
+        """Start on a step. `kind` is "train" or names a loader; `outermost` calls the step."""
+        recorder, training = self._recorder, kind == "train"
+        state = self._kind = self._kinds.get(kind) or self._kinds.setdefault(kind, Kind())
+        stage = self._stages[training]
+        recorder.training, recorder.observer = training, observer
+        recorder.surveying = state.surveys_due > 0 or state.searching or observer is not None
+        recorder.wants_rows, recorder.outermost = wants_rows or stage.overlaps, outermost
+        every_op = recorder.surveying or self.compiled or recorder.needs.every_op
+        self._traces, self.is_open = Traces.count, True
+        self._watch.start(every_op)
+        if recorder.needs.picks and not every_op:
+            for _, tensor in batch_tensors(batch):
+                if tensor.ndim > 1 and is_ids(tensor):
+                    recorder.tag(tensor, FROM_THE_BATCH)
+
+    def step_returned(self, loss: Any) -> None:
+        """The user's step is over. What runs now is not theirs, but a backward pass may follow."""
+        if isinstance(loss, Tensor):
+            self._recorder.safely(self._recorder.mark_root, loss)
+        self._watch.stop_seeing()
+
+    def pause(self, paused: bool) -> bool:
+        """Returns whether it was paused before."""
+        before, self._recorder.paused = self._recorder.paused, paused or not self.is_open
+        return before
 
     @property
-    def is_surveying(self) -> bool:
-        return self._watcher.survey is not None
+    def has_trained(self) -> bool:
+        """Whether a backward pass has run, after something that could be a language model."""
+        step = self._recorder.step()
+        return step.ran_backward and bool(step.calls or step.lookups)
 
-    def resume(self) -> None:
-        if not self.is_open or self._on or self._hooks:
-            return
-        plan = self._plan
-        self._switch_on()
-        if plan.skips and self._watcher.survey is None and not self.compiled:
-            self._hooks.add(plan.entry, self._skip_the_body)
+    @property
+    def ran_backward(self) -> bool:
+        return self._recorder.ran_backward
 
-    def pause(self) -> None:
-        """Stop watching, before a backward pass that may run the loss again."""
-        self._hooks.clear()
-        if self._on:
-            self._on = False
-            self._watcher.__exit__(None, None, None)
-
-    def close(self) -> None:
+    def abandon(self) -> None:
         if self.is_open:
-            self.pause()
-            self.compiled |= Tracing.count != self._traces
-            if (survey := self._watcher.survey) is not None:
-                self._spies.close()
-                self.compiled |= self._watcher.ran_compiled()
-                plan = self._plan
-                plan.entry, plan.surveys = survey.first_leaf, plan.surveys + 1
-                plan.anchors |= set(survey.last_leaves)
-                plan.skips = plan.entry is not None and plan.entry not in plan.anchors
-            self._watcher.reset()
-            record.listening, self.is_open = None, False
+            self.is_open = False
+            self._watch.stop()
+            self._recorder.clear()
+            self.compiled |= Traces.count != self._traces
 
-    def step(self, batch: Any, loss: Tensor | None = None, like: Hashable = None) -> Step:
-        """The open step so far. Where it cannot be told apart, it is read `like` another kind."""
-        self.pause()
-        plan, survey, events = self._plan, self._watcher.survey, self._watcher.events()
-        if survey is not None and loss is not None:
-            survey.trained_nodes.update(walk([loss.grad_fn]))
-        only = events[0] if len(events) == 1 and survey is None else None
-        if isinstance(only, Call) and only.classes == plan.lone_head:  # the usual step, quickly
-            return Step({id(only): only}, [], False, None, None)
-        calls = [event for event in events if isinstance(event, Call)]
-        calls = [call for call in calls if call.recorded] or calls
-        uses = [event for event in events if isinstance(event, Use)]
-        lookups = [event for event in events if isinstance(event, Lookup)]
-        lookups += survey.lookups if survey is not None else []
-        plan.tables.update(lookup.size for lookup in lookups)
-        # A step that showed no loss may have gone round the anchors, so look again.
-        plan.stale = not calls and plan.surveys < SURVEYS
-        spliced = survey is not None and (survey.spliced or "splice" in events)
-        if not calls:
-            return Step({}, lookups, spliced, survey, NO_LOSS)
-        if LOST in events and not calls[0].recorded:
-            return Step({}, lookups, spliced, survey, UNFOLLOWED)
+    def close(self, batch: Batch) -> Captured | Refusal | None:
+        """End the step. None if it trained on nothing, or ran no network."""
+        recorder, kind = self._recorder, self._kind
+        step, surveyed = recorder.step(), recorder.surveying
+        self.abandon()
+        if step.training and not step.ran_backward and all(call.node for call in step.calls):
+            return None
+        if not (step.calls or step.lookups or kind.scored or step.training):
+            return Refusal.NO_LOSS
+        if not (step.calls or step.lookups or step.training):
+            return None
+        kind.surveys_due -= surveyed
+        if surveyed or self.compiled:
+            self.compiled |= any(call.node and call.node.traced for call in step.calls)
+            if self.compiled:
+                with unwatched():
+                    _copy_graph_outputs(step)
+        found, is_new = self._planned(step, batch, surveyed)
+        self._note_outcome(kind, found, surveyed, is_new)
+        return found
 
-        shape = (calls[0].recorded, sum(use.summed for use in uses), *(c.classes for c in calls))
-        if shape not in plan.choices:
-            borrowed = self._plans[like].choices.get(shape) if like in self._plans else None
-            known = [choice.classes for choice in plan.choices.values() if not choice.refusal]
-            tensors = [tensor for _, tensor in batch_tensors(batch)]
-            plan.choices[shape] = borrowed or choose(
-                calls, uses, plan.tables, known, tensors, survey
+    def settle_now(self, batch: Batch, before_backward: bool) -> Settled:
+        """The open step so far, chosen afresh. Before its backward pass, by the tape alone."""
+        step, compiled = self._recorder.step(), self.compiled or Traces.count != self._traces
+        if before_backward and not any(call.node is None for call in step.calls):
+            calls = weights.trained_calls(step, step.roots)
+        else:
+            calls = _candidates(step)
+        choice, found = settle(step, calls, batch, self.networks, self.lessons, before_backward)
+        if isinstance(found, Refusal):
+            return Settled(step, None, [], found, self.networks, compiled)
+        scores, [verdicts] = score([found])
+        refusal = Refusal(code) if (code := int(verdicts.refusals)) else None
+        return Settled(step, choice, scores, refusal, self.networks, compiled)
+
+    def on_refusals(self, training: bool, refusals: set[Refusal], scored: bool) -> None:
+        """Hear what the device decided, once that has been read."""
+        if Refusal.CHANGED in refusals:
+            self._stages[training].varies = True
+            self._watch.functions.doubt()
+        if training and (scored or Refusal.PUSHES_DOWN in refusals):
+            self.lessons.pushes_down = not scored
+
+    def _planned(self, step: Step, batch: Batch, surveyed: bool) -> tuple[Captured | Refusal, bool]:
+        stage, calls = self._stages[step.training], _candidates(step)
+        signature = _signature(step, calls, batch)
+        for plan in () if stage.varies else stage.plans.get(signature, ()):
+            if (references := plan.references(step, calls, batch.value)) is not None:
+                return Captured(step, calls, plan, references), False
+        tries = stage.tries[signature] = stage.tries[signature] + 1
+        # A step that was not surveyed shows less, so it cannot overturn a refusal.
+        may_retry = (surveyed or self.compiled) and is_worth_retrying(tries)
+        if signature in stage.refusals and not may_retry:
+            return stage.refusals[signature], False
+        with unwatched():
+            choice, found = settle(step, calls, batch, self.networks, self.lessons, False)
+            if choice and not (surveyed or self.compiled or _is_known(choice, stage)):
+                choice, found = None, Refusal.UNKNOWN_HEAD
+            if step.training and tries <= UNSURE_TRIES:
+                self._learn(step, choice, found, surveyed)
+        if len(stage.tries) > MAX_PLANS:
+            stage.plans, stage.refusals, stage.tries = {}, {}, Counter()
+        if isinstance(found, Refusal):
+            stage.refusals[signature] = found
+            return found, False
+        assert choice is not None
+        stage.refusals.pop(signature, None)
+        stage.sites.update(call.site for call in choice.calls)
+        stage.overlaps |= any(len(group) > 1 for group in choice.groups)
+        only_one = (
+            len(calls) == len(choice.calls) and len(choice.groups) == len(choice.groups[0]) == 1
+        )
+        if choice.sure or (only_one and tries >= UNSURE_TRIES):
+            stage.plans[signature] = [found.plan, *stage.plans.get(signature, [])[:MAX_PLANS]]
+        return found, tries == 1
+
+    def _learn(self, step: Step, choice: Choice | None, found: Any, surveyed: bool) -> None:
+        """Evaluation follows training, so what it settled before this lesson is void."""
+        if choice is not None:
+            parts = [part for group in choice.groups for part in group if len(part.scored)]
+            ahead = all(part.predicts_next for part in parts)
+            self.lessons.learn(
+                step,
+                choice.calls,
+                max(map(len, choice.groups)),
+                ahead,
+                [torch.cat(part.targets) for part in parts],
             )
-        choice = plan.choices[shape]
-        plan.lone_head = None if choice.refusal else choice.classes
-        chosen, compiled = choice.apply(calls, uses), self._watcher.ran_compiled()
-        return Step(chosen, lookups, spliced, survey, choice.refusal, compiled)
+        elif found in (Refusal.UNKNOWN_HEAD, Refusal.TWO_PASSES):
+            self.lessons.learn_refusal(step, found)
+        else:
+            self.lessons.learn(step, [], 0, True, [])
+        self._stages[False] = Stage(sites=self._stages[False].sites)
+        for name, kind in self._kinds.items():
+            if name != "train" or not surveyed:
+                kind.surveys_due = max(kind.surveys_due, 1 if name == "train" else FIRST_SURVEYS)
 
-    def in_rows(self, step: Step, batch: Any, loader: Any, with_previous: bool) -> Captured:
-        plan, calls = self._plan, list(step.calls.values())
-        if step.compiled:  # a CUDA graph writes over its outputs at the next step
-            calls = [replace(c, targets=c.targets.clone(), nats=c.nats.clone()) for c in calls]
-        if not plan.rows_tried:
-            plan.rows = RowPlan.learn(calls, batch, getattr(loader, "batch_size", None))
-            plan.rows_tried = any(bool((call.targets >= 0).any()) for call in calls)
-        return Captured.of(calls, plan.rows, batch, self._watcher.per_token, with_previous)
+    def _note_outcome(self, kind: Kind, found: Any, surveyed: bool, is_new: bool) -> None:
+        """A step that was not surveyed may have hidden its loss or its head, so look closer."""
+        refused = isinstance(found, Refusal)
+        kind.scored |= not refused
+        if kind.searching:
+            kind.searches_left -= 1
+            kind.searching = not is_new and kind.searches_left > 0
+        elif refused and not surveyed:
+            kind.searching = kind.searches_left > 0
 
-    @upstream.never_compiled_alone
-    def _switch_on(self, *_: Any) -> None:
-        if not self._on:
-            self._hooks.clear()
-            self._on = True
-            self._watcher.__enter__()
 
-    @upstream.never_compiled_alone
-    def _skip_the_body(self, *_: Any) -> None:
-        if upstream.top_function_mode() is self._watcher:
-            self.pause()
-            for anchor in self._plan.anchors:
-                self._hooks.add(anchor, self._switch_on)
+def _is_known(choice: Choice, stage: Stage) -> bool:
+    """Without a survey, a head that is not seen to predict the next token could be auxiliary."""
+    parts = [part for group in choice.groups for part in group if len(part.scored)]
+    return all(
+        part.predicts_next
+        or all(call.node is None or call.site in stage.sites for call in part.calls)
+        for part in parts
+    )
+
+
+def _candidates(step: Step) -> list[Call]:
+    recorded = [call for call in step.calls if call.node is None]
+    return recorded or (weights.trained_calls(step) if step.training else step.calls)
+
+
+def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:
+    found: list[Any] = [batch.wants_batch_rows]
+    done = 0
+    for call in calls:
+        lookups, done = step.lookups[done : call.lookups_before], call.lookups_before
+        tables = {
+            id(x.table) if isinstance(x.table, nn.Parameter) else x.size
+            for x in lookups
+            if x.by_embedding
+        }
+        found += [frozenset(tables), call.site, call.classes, call.pick is None, call.sign]
+    if not step.training:
+        found += [(op.name, op.site) for op in step.tape]
+    return tuple(found)
+
+
+def _copy_graph_outputs(step: Step) -> None:
+    """A CUDA graph writes over its outputs at its next call."""
+    for lookup in step.lookups:
+        lookup.ids = lookup.ids.clone()
+    for call in step.calls:
+        if call.node is None or call.node.traced:
+            call.targets, call.nats = call.targets.clone(), call.nats.clone()
+            call.only_if = None if call.only_if is None else call.only_if.clone()
+        if call.node and call.node.traced and call.node.value is not None:
+            call.node.value = call.node.value.clone()
+    for op in step.tape:
+        if any(node and node.traced for node in op.outputs):
+            op.args = [x.clone() if isinstance(x, Tensor) else x for x in op.args]

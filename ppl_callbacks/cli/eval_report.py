@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ppl_callbacks.alarms.rules import collapse
-from ppl_callbacks.alarms.seen import entropy
 from ppl_callbacks.cli.output import file_names, one_or_list, table, to_json
 from ppl_callbacks.sequences import SequenceTotals
 from ppl_callbacks.text.scoring import TOKENS, Scorer
 from ppl_callbacks.text.sizes import unknown_caveat
 from ppl_callbacks.text.stretches import RunningTotals, gap_stderr
-from ppl_callbacks.totals import figures
+from ppl_callbacks.totals import entropy, figures
 
 COLUMNS = {
     "window": "d", "stride": "d", "tokens": ",d", "ppl": ",.3f", "nll": ".4f", "nll_stderr": ".4f",

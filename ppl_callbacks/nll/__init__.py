@@ -11,6 +11,7 @@ from torch import Tensor
 from ppl_callbacks.nll.blocks import cpu_nll, is_small, portable_nll, small_totals, torch_nll
 from ppl_callbacks.tensors import full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
+from ppl_callbacks.trouble import Notices
 
 HAS_TRITON = find_spec("triton") is not None
 
@@ -31,12 +32,27 @@ def token_nll(logits: Tensor, targets: Tensor, ignore_index: int = IGNORE_INDEX)
         except IndexError:
             stray = stray_id(targets * (targets != ignore_index), logits.shape[-1])
             raise out_of_range(int(stray), logits.shape[-1], ignore_index) from None
-    if logits.is_cuda and HAS_TRITON and logits.dtype != torch.float64:
-        from ppl_callbacks.nll.kernel import triton_nll
-
-        with torch.cuda.device(logits.device):
-            return triton_nll(logits, targets, ignore_index)
+    has_kernel = logits.is_cuda and logits.dtype != torch.float64
+    if has_kernel and (nats := kernel_nll(logits, targets, ignore_index)) is not None:
+        return nats
     return portable_nll(logits, targets, ignore_index)
+
+
+def kernel_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor | None:
+    """None once Triton has failed. Its first launch needs a C compiler, which slim images lack."""
+    global HAS_TRITON
+    if HAS_TRITON:
+        try:
+            from ppl_callbacks.nll.kernel import triton_nll
+
+            with torch.cuda.device(logits.device.index if logits.is_cuda else -1):
+                return triton_nll(logits, targets, ignore_index)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            HAS_TRITON = False
+            Notices(speaks=True).once(f"Triton failed, so torch's slower ops are used: {error!r}")
+    return None
 
 
 def cpu_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float]:
@@ -53,6 +69,12 @@ def stray_id(ids: Tensor, classes: int) -> Tensor:
     """One of the ids that is not in `range(classes)`, or 0."""
     low, high = torch.cat([ids.flatten(), ids.new_zeros(1)]).aminmax()
     return torch.where(low < 0, low, high * (high >= classes))
+
+
+def check_range(targets: Tensor, classes: int, ignore_index: int) -> None:
+    """Raise for a target that the head lacks. It reads the targets, so keep it to the CPU."""
+    if stray := int(stray_id(targets.long() * (targets != ignore_index), classes)):
+        raise out_of_range(stray, classes, ignore_index)
 
 
 def out_of_range(stray: int, classes: int, ignore_index: int) -> ValueError:

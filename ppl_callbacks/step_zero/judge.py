@@ -1,99 +1,79 @@
-"""From every rank's evidence to one report, with each cause once and none of its echoes."""
+"""From every rank's evidence to findings, with each cause once and none of its echoes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from ppl_callbacks.findings import Finding, Report, finding
-from ppl_callbacks.step_zero.evidence.first_batch import FirstBatch
-from ppl_callbacks.step_zero.rules import causes, verdict
+from ppl_callbacks.findings import Finding, explained
+from ppl_callbacks.step_zero.missing import Missing
+from ppl_callbacks.step_zero.rule import SPOILERS, Evidence, Fault, Rule
 
-CODES = (
-    "loss-too-low", "loss-too-high", "labels-not-shifted", "answer-visible", "wrong-loss-input",
-    "ids-out-of-range", "non-finite", "labels-shifted-twice", "labels-misaligned", "rows-mixed",
-    "targets-unmasked", "padding-scored", "eos-never-scored", "no-targets", "loss-scale",
-    "logits-too-wide", "vocab-mismatch", "pretrained-at-chance", "ranks-share-data",
-)  # fmt: skip
+VERDICT = ("loss-too-low", "loss-too-high")  # told beside whatever caused them
 
-Rule = Callable[[FirstBatch], Finding | None]
-
-# In each group the first rule to fire is the cause, and the later ones would be its echoes.
-SPOILS_ALL: list[Rule] = [causes.ids_out_of_range, causes.non_finite, causes.wrong_loss_input]
-SPOILS_THE_LOSS: list[list[Rule]] = [
-    [
-        causes.classes_scrambled,
-        causes.targets_unmasked,
-        causes.labels_not_shifted,
-        causes.answer_visible,
-        causes.rows_mixed,
-        causes.labels_misaligned,
-        causes.labels_shifted_twice,
-    ],
-    [causes.padding_scored, causes.eos_never_scored],
-    [causes.vocab_mismatch],
-]
+Gathered = Mapping[Evidence, Any]  # one rank's values, and a `Missing` for each that it lacks
 
 
-def no_targets(ranks: Sequence[FirstBatch]) -> Finding | None:
-    if not all(rank.totals is not None and rank.totals.tokens == 0 for rank in ranks):
-        return None
-    return finding(
-        "no-targets", "warning", "every target in the first batch is ignored.",
-        "this batch teaches nothing, and its mean loss is NaN.",
-        "check the code that masks the labels, and that truncation leaves some of each answer.",
-    )  # fmt: skip
+@dataclass
+class Verdict:
+    """Every code that was judged is in exactly one of these, unless it passed."""
+
+    findings: dict[str, Finding] = field(default_factory=dict)  # silenced ones too
+    missing: dict[str, Missing] = field(default_factory=dict)
 
 
-def ranks_share_data(ranks: Sequence[FirstBatch]) -> Finding | None:
-    digests = [rank.digest for rank in ranks]
-    same = [i for i, digest in enumerate(digests) if digest and digests.count(digest) > 1]
-    if not same:
-        return None
-    return finding(
-        "ranks-share-data", "warning",
-        f"{len(same)} of {len(ranks)} data-parallel ranks, such as {same[:4]}, have the same first "
-        "batch as another.",
-        "they repeat each other's work, so the batch is smaller than it seems. Lightning does not "
-        "shard an IterableDataset.",
-        "split the dataset by rank, or seed its sampling by rank.",
-    )  # fmt: skip
+def judge(
+    rules: Iterable[Rule],
+    ranks: Mapping[int, Gathered],
+    ignore: Collection[str] = (),
+    earlier: Collection[str] = (),
+) -> Verdict:
+    """`earlier` are the codes found on an earlier batch."""
+    verdict = Verdict()
+    for rule in rules:
+        if rule.code in verdict.findings:
+            continue
+        causes = [code for code in rule.echo_of if code in verdict.findings or code in earlier]
+        if rule.code not in VERDICT:
+            causes += [c for c in SPOILERS if c in verdict.findings and c not in ignore]
+        try:
+            if causes:
+                retry = "batch" if causes == ["no-targets"] else None
+                raise Missing(f"mend {causes[0]} first", retry)  # type: ignore[arg-type]
+            if finding := _run(rule, ranks):
+                verdict.findings[rule.code] = finding
+                verdict.missing.pop(rule.code, None)
+        except Missing as missing:
+            verdict.missing[rule.code] = missing
+    return verdict
 
 
-def judge(ranks: Sequence[FirstBatch], step: int = 0, ignore: Collection[str] = ()) -> Report:
-    def first(rules: list[Rule]) -> Finding | None:
-        for rule in rules:
-            for number, rank in enumerate(ranks):
-                if found := rule(rank):
-                    where = f"Seen: on rank {number}, " if len(ranks) > 1 else "Seen: "
-                    return replace(found, message=found.message.replace("Seen: ", where, 1))
-        return None
-
-    start = verdict.Start.of(ranks)
-    spoiler = first(SPOILS_ALL) or no_targets(ranks)
-    found = [spoiler]
-    if spoiler is None or spoiler.code in ignore:
-        found = [first(group) for group in SPOILS_THE_LOSS]
-        if start is not None:
-            found += [None if any(found) else verdict.pretrained_at_chance(start)]
-            found += [verdict.logits_too_wide(start)]
-        found += [first([causes.loss_scale]), ranks_share_data(ranks)]
-    if start is not None:
-        found += [verdict.loss_too_low(start), verdict.loss_too_high(start)]
-
-    named = [f for f in found if f is not None]
-    reasons = {code: why for rank in reversed(ranks) for code, why in rank.not_checked.items()}
-    settled = {*ignore, *(f.code for f in named)}
-    return Report(
-        step,
-        start.figures() if start else {},
-        tuple(_with_silencer(f) for f in named if f.code not in ignore),
-        {code: reasons[code] for code in CODES if code in reasons and code not in settled},
-    )
+def _run(rule: Rule, ranks: Mapping[int, Gathered]) -> Finding | None:
+    lacking, values = [], {}
+    for rank, gathered in ranks.items():
+        needed = [gathered.get(x, Missing("no training batch has run")) for x in rule.needs]
+        if missing := [value for value in needed if isinstance(value, Missing)]:
+            lacking += missing
+        else:
+            optional = [gathered.get(evidence) for evidence in rule.may_use]
+            values[rank] = [*needed, *(None if isinstance(x, Missing) else x for x in optional)]
+    if rule.across_ranks and not lacking:
+        fault = rule.check(*map(list, zip(*values.values(), strict=True)))
+        return _finding(rule, fault, "") if fault else None
+    for rank, arguments in () if rule.across_ranks else values.items():
+        if fault := rule.check(*arguments):
+            return _finding(rule, fault, f"on rank {rank}, " * (len(ranks) > 1))
+    if lacking:
+        raise lacking[0]
+    return None
 
 
-def _with_silencer(found: Finding) -> Finding:
-    if found.level == "note":
-        return found
-    silence = f'If this is meant: StepZeroCheck(ignore=["{found.code}"]).'
-    return replace(found, message=f"{found.message}\n{silence}")
+def _finding(rule: Rule, fault: Fault, where: str) -> Finding:
+    message = explained(where + fault.seen, fault.meaning, fault.fix)
+    silence = f'If this is meant: StepZeroCheck(ignore=["{rule.code}"]).'
+    return Finding(rule.code, fault.level or rule.level, f"{message}\n{silence}")
+
+
+def evidence_of(rules: Sequence[Rule]) -> list[Evidence]:
+    return list(dict.fromkeys(x for rule in rules for x in (*rule.needs, *rule.may_use)))

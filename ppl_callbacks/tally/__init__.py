@@ -1,1 +1,1 @@
-"""Sums that wait on the device until a logging point. Torch only."""
+"""Sums that wait on the device until a logging point, and are then pooled over the ranks."""

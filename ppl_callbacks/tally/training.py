@@ -1,91 +1,149 @@
-"""Training steps since the ranks last pooled them."""
+"""Training batches since the ranks last pooled them."""
 
 from __future__ import annotations
 
 import math
+import statistics
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.scores import Captured, Scores
-from ppl_callbacks.tally.backlog import Backlog, stacked
-from ppl_callbacks.tensors import as_float64
+from ppl_callbacks.sequences import HASH, HASH_RANGE, TEXT
+from ppl_callbacks.tally.labels import GroupBy, Labelled, Labels
+from ppl_callbacks.tally.rows import Rows, RowTally
 from ppl_callbacks.text.sizes import TokenSizes
 from ppl_callbacks.totals import TextSize, Totals
 
+# The worst rows are named for the first few batches that cost this much more than the median.
+COSTLY_NATS, COSTLY_BATCHES, WORST_ROWS = 0.3, 16, 3
 
-@dataclass(frozen=True)
-class Steps:
-    """Optimizer steps over all ranks. `broken` is the first step and rank with no finite loss."""
 
-    totals: dict[int, Totals]
+class Place(NamedTuple):
+    """Where in the run a batch is."""
+
+    step: int  # as the host's curves number it
+    epoch: int
+    batch: int  # within the epoch
+    epoch_length: int | None = None  # where the loader has one
+    is_last: bool | None = None  # of its epoch, where the host can tell
+
+
+class BatchScore(NamedTuple):
+    """One batch on one rank."""
+
+    place: Place
+    rank: int
+    number: int  # among this rank's batches, as in `Span.batch`
+    nats: float
+    tokens: int
+    digest: int  # of its targets
+    worst_rows: tuple[tuple[int, float], ...] = ()  # each with its NLL
+
+
+@dataclass
+class Batches:
+    """The batches of one rank or, once pooled, of all ranks."""
+
+    scores: list[BatchScore]  # in the order of training, then of rank
+    refusals: Counter[Refusal]
     text: TextSize
     vocab_size: int
-    broken: tuple[int, int] | None
+    groups: Labelled
+    loaders: Labelled
+    moment: str = ""
+    updates: int = 0
+    step: int = 0
+
+    @classmethod
+    def pooled(cls, ranks: list[Batches], moment: str, updates: int, step: int) -> Batches:
+        refusals = sum((one.refusals for one in ranks), Counter[Refusal]())
+        if Refusal.PUSHES_DOWN in refusals:
+            # Under rewards, a batch that happens to push nothing down is no sample of the text.
+            refusals[Refusal.PUSHES_DOWN] += sum(len(one.scores) for one in ranks)
+            ranks = []
+        scores = [score for one in ranks for score in one.scores]
+        return cls(
+            sorted(scores, key=lambda score: (score.place[:3], score.rank)),
+            refusals,
+            sum((one.text for one in ranks), TextSize()),
+            max((one.vocab_size for one in ranks), default=0),
+            Labelled.pooled([one.groups for one in ranks]),
+            Labelled.pooled([one.loaders for one in ranks]),
+            moment, updates, step,
+        )  # fmt: skip
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(sum(x.nats for x in self.scores), sum(x.tokens for x in self.scores))
 
 
 class TrainingTally:
     def __init__(
         self,
-        device: torch.device,
+        rank: int,
         sizes: TokenSizes | None,
+        group_by: GroupBy | None,
         listen: Callable[[Scores], None] | None,
     ) -> None:
-        self._sizes, self._listen = sizes, listen
-        self._zero = as_float64(torch.zeros((), device=device))
-        self._device, self._vocab_size = device, 0
-        self._backlog = Backlog(self._fold)
-        self._restart()
+        self._rank, self._rows = rank, RowTally(sizes, listen)
+        self._groups = None if group_by is None else Labels.by_group(group_by)
+        self._loaders: Labels | None = None
+        self._places: dict[int, Place] = {}
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._places)
 
-    def add(self, step: int, captured: Captured | None) -> None:
-        """A step that scored nothing still takes a place, so that ranks send equal lengths."""
-        if captured is None:
-            self._backlog.flush()
-            self._sums.append(self._zero.new_zeros(2, 1))
-        else:
-            self._backlog.add(captured)
-        self._steps.append(step)
+    def add(self, place: Place, step: Captured | Refusal, batch: Any, loaders: bool) -> None:
+        """`loaders` says that the batch holds one batch of each of several dataloaders."""
+        number = self._count = self._count + 1
+        self._places[number] = place
+        if loaders and self._loaders is None:
+            self._loaders = Labels.by_loader()
+        for labels in (self._groups, self._loaders):
+            if labels is not None and isinstance(step, Captured):
+                labels.note(number, step, batch, loaders)
+        self._rows.add(number, step)
 
-    def outgoing(self) -> list[Tensor]:
-        self._backlog.flush()
-        return [*torch.cat(self._sums, 1), as_float64(self._text), self._zero + self._vocab_size]
-
-    def pooled(self, gathered: list[Tensor]) -> Steps:
-        """From what `outgoing` gave on each rank."""
-        nats, tokens, text, vocab_size = gathered
-        totals: dict[int, Totals] = {}
-        broken = None
-        sums = zip(self._steps, nats.sum(0).tolist(), tokens.sum(0).tolist(), strict=True)
-        for i, (step, step_nats, step_tokens) in enumerate(sums):
-            found = Totals(step_nats, int(step_tokens))
-            totals[step] = totals[step] + found if step in totals else found
-            if broken is None and not math.isfinite(step_nats):
-                broken = (step, int(nats[:, i].isfinite().int().argmin()))
-        self._restart()
-        return Steps(
-            totals, TextSize(*map(int, text.sum(0).tolist())), int(vocab_size.max()), broken
+    def drain(self) -> Batches:
+        rows, places, self._places = self._rows.drain(), self._places, {}
+        groups, loaders = (
+            labels.drain(rows)[0] if labels else Labelled({})
+            for labels in (self._groups, self._loaders)
+        )
+        text = TextSize(*map(int, rows.sums[:, TEXT].sum(0).tolist()))
+        refusals = Counter(rows.refusals.values())
+        return Batches(
+            self._by_batch(rows, places), refusals, text, rows.vocab_size, groups, loaders
         )
 
-    def _restart(self) -> None:
-        self._steps: list[int] = []
-        self._sums = [self._zero.new_zeros(2, 0)]  # nats and tokens, by step
-        self._text = torch.zeros(4, dtype=torch.int64, device=self._device)
-
-    def _fold(self, steps: list[Scores]) -> None:
-        if not steps:
-            return
-        self._vocab_size = steps[-1].vocab_size
-        nats = torch.stack([scores.nats for scores in steps])
-        tokens = torch.stack([scores.tokens for scores in steps if scores.tokens is not None])
-        self._sums.append(torch.stack([nats, as_float64(tokens)]))
-        for scores in stacked(steps) if self._sizes or self._listen else ():
-            if self._sizes:
-                sizes = self._sizes.measure(scores.targets, scores.previous)
-                self._text = self._text + sizes.sum((0, 1))
-            if self._listen:
-                self._listen(scores)
+    def _by_batch(self, rows: Rows, places: dict[int, Place]) -> list[BatchScore]:
+        if not rows.spans:
+            return []
+        first = min(places)
+        owners = torch.tensor([span.batch - first for span in rows.spans])
+        owners = owners.repeat_interleave(torch.tensor([span.rows for span in rows.spans]))
+        sums = rows.sums.new_zeros(max(places) - first + 1, rows.sums.shape[1])
+        sums.index_add_(0, owners, rows.sums)
+        table = torch.cat([sums[:, :2], sums[:, HASH] % HASH_RANGE], 1).tolist()
+        scores = [
+            BatchScore(
+                places[number], self._rank, number, nats, int(tokens), int(high * HASH_RANGE + low)
+            )
+            for number, (nats, tokens, high, low) in enumerate(table, first)
+            if number in places and number not in rows.refusals
+        ]
+        nlls = [x.nats / x.tokens if x.tokens and math.isfinite(x.nats) else 0.0 for x in scores]
+        limit = statistics.median(nlls or [0.0]) + COSTLY_NATS if len(nlls) > 2 else -math.inf
+        costly = sorted((i for i, nll in enumerate(nlls) if nll > limit), key=lambda i: -nlls[i])
+        for i in costly[:COSTLY_BATCHES] if rows.by_sequence else ():
+            own = rows.sums[owners == scores[i].number - first]
+            worst = (own[:, 0] / own[:, 1].clamp(min=1)).topk(min(WORST_ROWS, len(own)))
+            pairs = zip(worst.indices.tolist(), worst.values.tolist(), strict=True)
+            scores[i] = scores[i]._replace(worst_rows=tuple(pairs))
+        return scores

@@ -3,14 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Kind = Literal["uniform", "unigram", "bigram", "interpolated"]
 KINDS: tuple[Kind, ...] = ("uniform", "unigram", "bigram", "interpolated")
 DEFAULT_K, DEFAULT_LAMBDA = 0.01, 0.7
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How often each id, and each pair of neighbours, occurs in a text. All are int64."""
+
+    unigrams: Tensor  # by id
+    pairs: Tensor  # those that occur, sorted, each as `first << 32 | second`
+    pair_counts: Tensor
+
+    @classmethod
+    def of(cls, ids: Tensor) -> Counts:
+        """Of one row of ids, in which a negative id breaks the text."""
+        before, after = ids[:-1].long(), ids[1:].long()
+        pairs = (before << 32 | after)[(before >= 0) & (after >= 0)]
+        return cls(ids[ids >= 0].bincount(), *pairs.unique(return_counts=True))
+
+    def __add__(self, other: Counts) -> Counts:
+        size = max(len(self.unigrams), len(other.unigrams))
+        ours, theirs = (F.pad(x, (0, size - len(x))) for x in (self.unigrams, other.unigrams))
+        pairs, places = torch.cat([self.pairs, other.pairs]).unique(return_inverse=True)
+        counts = torch.cat([self.pair_counts, other.pair_counts])
+        return Counts(ours + theirs, pairs, torch.zeros_like(pairs).index_add_(0, places, counts))
 
 
 class NGramModel:
@@ -26,7 +51,7 @@ class NGramModel:
 
     def __init__(
         self,
-        ids: Tensor | Sequence[int],
+        ids: Tensor | Sequence[int] | Counts,
         vocab_size: int,
         k: float = DEFAULT_K,
         lam: float = DEFAULT_LAMBDA,
@@ -36,15 +61,14 @@ class NGramModel:
         if not 0 <= lam <= 1:
             raise ValueError(f"lambda must be from 0 to 1, but it is {lam}.")
         self.vocab_size, self.k, self.lam = vocab_size, k, lam
-        ids = self._checked(ids)
-        self._unigrams = ids[ids >= 0].bincount(minlength=vocab_size).double()
-        before, after = ids[:-1], ids[1:]
-        joined = (before >= 0) & (after >= 0)
-        self._contexts = before[joined].bincount(minlength=vocab_size).double()
-        pairs = (before * vocab_size + after)[joined]
-        # Only pairs that occur are stored. The last entry gives every search a place to land.
-        end = pairs.new_tensor([vocab_size**2])
-        self._pairs, self._pair_counts = torch.cat([pairs, end]).unique(return_counts=True)
+        counts = ids if isinstance(ids, Counts) else Counts.of(self._checked(ids))
+        self._unigrams = F.pad(counts.unigrams, (0, vocab_size - len(counts.unigrams))).double()
+        before, after = counts.pairs >> 32, counts.pairs & 0xFFFFFFFF
+        self._contexts = torch.zeros_like(self._unigrams)
+        self._contexts.index_add_(0, before, counts.pair_counts.double())
+        # The last entry gives every search a place to land.
+        self._pairs = F.pad(before * vocab_size + after, (0, 1), value=vocab_size**2)
+        self._pair_counts = F.pad(counts.pair_counts, (0, 1))
 
     def nats(self, ids: Tensor | Sequence[int], kind: Kind = "interpolated") -> Tensor:
         """The cost of every token after the first. After a break, the unigram stands in."""
@@ -62,7 +86,9 @@ class NGramModel:
         pairs = before * self.vocab_size + after
         found = torch.searchsorted(self._pairs, pairs)
         counts = self._pair_counts[found] * (self._pairs[found] == pairs)
-        bigram = self._smoothed(counts.double(), self._contexts[before]).where(before >= 0, unigram)
+        bigram = self._smoothed(counts.double(), self._contexts[before.clamp(min=0)]).where(
+            before >= 0, unigram
+        )
         return unigram.lerp_(bigram, 1.0 if kind == "bigram" else self.lam).log_().neg_()
 
     def _smoothed(self, counts: Tensor, total: Tensor) -> Tensor:

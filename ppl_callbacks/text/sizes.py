@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -66,6 +68,12 @@ class TokenSizes:
             rows[tokenizer.unk_token_id][2] = 1
         self._table = torch.tensor(rows, dtype=torch.int32)
 
+    @cached_property
+    def identity(self) -> str:
+        """A name that differs between any two tokenizers with different vocabularies."""
+        digest = hashlib.sha256(repr(sorted(self._tokens.items())).encode()).hexdigest()
+        return f"{self.name} ({len(self._tokens):,} ids, {digest[:8]})"
+
     def to(self, device: torch.device) -> TokenSizes:
         self._table = self._table.to(device)
         return self
@@ -108,6 +116,6 @@ def unknown_caveat(rate: float) -> str | None:
     if rate <= UNKNOWN_TRACE:
         return None
     return (
-        f"{rate:.1%} of the scored tokens are the unknown token. It is easy to predict and stands "
-        "for any text, so the model looks better than it is. Compare only at equal unk_rate."
+        f"{rate:.1%} of the scored tokens are the unknown token. It stands for any text, "
+        "so perplexity misses what those words would cost. Compare only at equal unk_rate."
     )

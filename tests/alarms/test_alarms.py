@@ -6,10 +6,11 @@ import re
 import pytest
 import torch
 from kit import TEXT, Attention, Module, Net, cross_entropy, loader, trainer
+from networks import Conv
 from pytorch_lightning.callbacks import ModelCheckpoint
-from test_step_zero import Conv
 
 from ppl_callbacks import PerplexityAlarms, PerplexityMonitor, Totals
+from ppl_callbacks.alarms.repeats import RepeatWatch
 from ppl_callbacks.alarms.seen import (
     Overlap,
     PassageSample,
@@ -18,6 +19,7 @@ from ppl_callbacks.alarms.seen import (
     telling_hashes,
 )
 from ppl_callbacks.alarms.spikes import SpikeWatch
+from ppl_callbacks.tally.training import BatchScore, Place
 
 CHARS = torch.tensor(list(re.sub(r"\W+", " ", TEXT).lower().encode("ascii", "ignore"))) % 64
 
@@ -149,7 +151,7 @@ def test_overfit_names_the_best_step():
     watch, module = run(rows(0, 2) * 5, rows(50_000, 8), max_epochs=30)
     val = [(row["val/nll"], row["step"]) for row in module.logger.rows if "val/nll" in row]
     assert codes(watch) == ["overfit"]
-    assert step_in(watch.findings[0]) == min(val)[1] > 10
+    assert step_in(watch.findings[0]) == min(val)[1] + 1 > 10  # as checkpoints are named
 
 
 @pytest.mark.parametrize("offset", [0, 31])
@@ -185,3 +187,150 @@ def test_the_sketch_stays_unbiased_when_training_far_outgrows_it():
 def test_an_unknown_code_is_refused():
     with pytest.raises(ValueError, match=r"stop_on got the unknown code 'leak'.*collapse"):
         PerplexityAlarms(stop_on=["leak"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda: torch.cat([CHARS[5000:5090], torch.randint(64, (10,))]),  # a shared prompt
+        lambda: torch.randint(50, (5,)).repeat_interleave(20),  # speech units
+    ],
+)
+def test_shared_prompts_and_runs_are_no_copy(row):
+    def made(count):
+        return [torch.stack([row() for _ in range(8)]) for _ in range(count)]
+
+    assert "val-in-train" not in codes(run(made(120), made(8))[0])
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_templated_answer_is_a_copy_only_with_its_prompt(copied):
+    def answered(prompts):
+        slot = torch.randint(64, (len(prompts), 8, 1)).expand(-1, -1, 4)
+        return list(
+            torch.cat(
+                [
+                    prompts,
+                    CHARS[:10].expand(len(prompts), 8, -1),
+                    slot,
+                    CHARS[50:66].expand(len(prompts), 8, -1),
+                ],
+                2,
+            )
+        )
+
+    def step(module, batch):
+        return cross_entropy(
+            module.net(batch[:, :-1]), batch[:, 1:].index_fill(1, torch.arange(29), -100)
+        )
+
+    train = answered(torch.randint(64, (80, 8, 30)))
+    watch, _ = run(
+        train, train[:4] if copied else answered(torch.randint(64, (4, 8, 30))), step, lr=1e-4
+    )
+    assert codes(watch) == ["val-in-train"] * copied
+
+
+def test_collapse_in_rows_shorter_than_an_ngram():
+    batches = [batch[:, :17] for batch in novel(300)]
+    watch, _ = run(batches, net=Net(Conv(ahead=1), vocab=64), lr=0.02, log_every_n_steps=20)
+    assert codes(watch) == ["collapse"]
+
+
+def test_a_spike_names_its_batch_and_rows_under_accumulation_and_saves_them():
+    batches = [batch % 4 for batch in novel(300)]
+    batches[277][[2, 5, 6]] = 4 + torch.randint(60, (3, 65))
+    module, watch = (
+        Module(Net(Conv(), vocab=64), next_token, lr=0.1),
+        PerplexityAlarms(save_spikes="spikes"),
+    )
+    trainer(watch, accumulate_grad_batches=8, limit_val_batches=0).fit(module, loader(batches))
+    [found] = watch.findings
+    assert (found.code, found.step) == ("spike", 277 // 8)
+    assert "batch 277 of epoch 0, on rank 0" in found.message
+    assert sorted(re.findall(r"(\d) \([\d.]+ nats\)", found.message)) == ["2", "5", "6"]
+    saved = torch.load("spikes/step34-rank0.pt", weights_only=True)
+    assert torch.equal(saved["targets"], batches[277][:, 1:])
+
+
+@pytest.mark.parametrize(("every", "fires"), [(3, True), (40, False)])
+def test_many_batches_with_no_target(every, fires):
+    def step(module, batch):
+        targets = batch[:, 1:] if (module.global_step + 1) % every else batch[:, 1:] * 0 - 100
+        return cross_entropy(module.net(batch[:, :-1]), targets, reduction="sum") / 512
+
+    assert codes(run(novel(110), step=step)[0]) == ["no-targets"] * fires
+
+
+class Kahan(torch.optim.AdamW):
+    """Keeps what rounding loses, as such optimizers do. Here only the state matters."""
+
+    def step(self, closure):
+        super().step(closure)
+        for parameter, state in self.state.items():
+            state.setdefault("compensation", torch.zeros_like(parameter))
+
+
+@pytest.mark.parametrize(
+    ("case", "saying"),
+    [
+        ("finished schedule", "rate of zero"),
+        ("bf16", "norm.weight"),
+        ("long warm-up", None),
+        ("Kahan", None),
+        ("idle part", None),
+    ],
+)
+def test_weights_that_do_not_move(case, saying):
+    module = Module(Net(Conv(), vocab=64, width=16), next_token)
+    module.net.norm = torch.nn.Sequential(
+        module.net.norm, *(torch.nn.LayerNorm(16) for _ in range(4))
+    )
+    module.net.idle = torch.nn.LayerNorm(512)
+
+    def optimizers():
+        kind = Kahan if case == "Kahan" else torch.optim.AdamW
+        optimizer = kind(module.parameters(), 9e-4 if case != "idle part" else 0.02)
+        rate = {
+            "finished schedule": lambda step: step < 20,
+            "long warm-up": lambda step: step * 1e-14,
+        }
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate.get(case, lambda _: 1))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    module.configure_optimizers = optimizers
+    precision = "bf16-true" if case in ("bf16", "Kahan", "idle part") else "32-true"
+    trainer(
+        watch := PerplexityAlarms(), precision=precision, limit_val_batches=0, log_every_n_steps=25
+    ).fit(module, loader(novel(130)))
+    assert codes(watch) == ["weights-stuck"] * bool(saying)
+    assert not saying or re.search(
+        saying.replace("norm.", r"norm\.\d\."), watch.findings[0].message
+    )
+
+
+@pytest.mark.parametrize(
+    ("order", "sized", "fires"),
+    [
+        ([i // 2 for i in range(80)], False, True),  # two workers read one stream
+        ([i // 8 for i in range(80)], False, True),
+        ([*range(40)] * 2, True, True),  # the seed is set again
+        ([*range(12)] * 7, False, False),  # an endless cycle over a small set
+        ([0, 1] * 40, True, False),  # two batches, overfitted on purpose
+        ([hash((i, i)) % 5 for i in range(300)], True, False),  # sampled with replacement
+        ([hash((i, i)) % 200 for i in range(300)], True, False),
+    ],
+)
+def test_batches_that_come_again(order, sized, fires):
+    watch = RepeatWatch()
+    places = [Place(i, 0, i, len(order) if sized else None) for i in range(len(order))]
+    seen = [
+        watch.see(BatchScore(place, 0, 0, 1.0, 64, x))
+        for place, x in zip(places, order, strict=True)
+    ]
+    assert any(seen) == fires
+
+
+def test_many_epochs_on_a_small_set_repeat_nothing():
+    watch, _ = run(novel(10), max_epochs=8, lr=1e-3)
+    assert codes(watch) == []

@@ -22,13 +22,16 @@ from kit import (
     padded,
     pairs,
     reference,
+    says,
     trainer,
     words,
-)  # fmt: skip
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ppl_callbacks import Perplexity, PerplexityMonitor, record_logits, record_loss
+
+pytestmark = pytest.mark.devices
 
 per_token = partial(cross_entropy, reduction="none")
 needs_linear_loss = pytest.mark.skipif(
@@ -61,10 +64,14 @@ LOSSES = {
     "module": lambda z, y: nn.CrossEntropyLoss()(z.transpose(1, 2), y),
     "keywords": lambda z, y: F.cross_entropy(target=y.flatten(), input=z.flatten(0, 1)),
     "nll_loss": lambda z, y: F.nll_loss(z.log_softmax(-1).transpose(1, 2), y),
+    "a part at a lower weight": lambda z, y: (
+        cross_entropy(z, y.where(y % 2 == 0, -100))
+        + 0.1 * cross_entropy(z, y.where(y % 2 == 1, -100))
+    ),
     "smoothing": partial(cross_entropy, label_smoothing=0.2),
-    "class weights": partial(cross_entropy, weight=torch.linspace(0.1, 2, V)),
+    "class weights": lambda z, y: cross_entropy(z, y, weight=torch.linspace(0.1, 2, V).to(z)),
     "weighted nll_loss": lambda z, y: F.nll_loss(
-        F.log_softmax(z.flatten(0, 1), -1), y.flatten(), torch.linspace(0.1, 2, V)
+        F.log_softmax(z.flatten(0, 1), -1), y.flatten(), torch.linspace(0.1, 2, V).to(z)
     ),
     "z-loss": lambda z, y: cross_entropy(z, y) + 0.01 * z.logsumexp(-1).square().mean(),
     "scaled in place": scaled_in_place,
@@ -73,17 +80,33 @@ LOSSES = {
     "checkpointed chunks": partial(checkpointed_chunks, reentrant=False),
     "reentrant chunks": partial(checkpointed_chunks, reentrant=True),
     "focal": lambda z, y: ((1 - (-(x := per_token(z, y))).exp()) ** 2 * x).mean(),
-    "scored twice": lambda z, y: (cross_entropy(z.detach(), y), cross_entropy(z, y, label_smoothing=0.1))[1],
-    "soft second loss": lambda z, y: cross_entropy(z, y) + 0.1 * F.cross_entropy(z[0], z[1].softmax(-1)),
+    "scored twice": lambda z, y: (
+        cross_entropy(z.detach(), y),
+        cross_entropy(z, y, label_smoothing=0.1),
+    )[1],
+    "soft second loss": lambda z, y: (
+        cross_entropy(z, y) + 0.1 * F.cross_entropy(z[0], z[1].softmax(-1))
+    ),
     "second head": lambda z, y: cross_entropy(z, y) + cross_entropy(z[..., :9], y % 9),
-    "look-ahead head": lambda z, y: cross_entropy(z, y) + 0.3 * cross_entropy(2 * z[:, :-1], y[:, 1:]),
+    "look-ahead head": lambda z, y: (
+        cross_entropy(z, y) + 0.3 * cross_entropy(2 * z[:, :-1], y[:, 1:])
+    ),
     "beside the metric": with_own_metric,
-}  # fmt: skip
+    "by gather": lambda z, y: -z.log_softmax(-1).gather(-1, y[..., None]).mean(),
+    "by indexing": lambda z, y: (
+        -z.flatten(0, 1).log_softmax(1)[range(y.numel()), y.flatten()].mean()
+    ),
+    "by logsumexp": lambda z, y: (z.logsumexp(-1) - z.gather(-1, y[..., None])[..., 0]).mean(),
+    "less its logsumexp": lambda z, y: (
+        -(z - z.logsumexp(-1, True)).take_along_dim(y[..., None], -1).mean()
+    ),
+    "log of softmax": lambda z, y: -z.softmax(-1).gather(-1, y[..., None]).log().mean(),
+}
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
-    report = exact_and_untouched(lambda: Module(step=on_pairs(LOSSES[name]), batches=pairs(6)))
+    report = exact_and_untouched(lambda: Module(step=on_pairs(LOSSES[name]), batches=pairs(10)))
     assert alarms(report) == []
 
 
@@ -108,12 +131,18 @@ MASKS = {
     "in place": lambda x, keep: x.clone().mul_(keep).sum() / keep.sum(),
     "by row": lambda x, keep: ((x * keep).sum(1) / keep.sum(1)).mean(),
     "transposed": lambda x, keep: (x.T * keep.T).sum() / keep.sum(),
-    "made contiguous": lambda x, keep: (x.T.contiguous().view(-1) * keep.T.flatten()).sum() / keep.sum(),
-    "by keyword": lambda x, keep: (torch.cat(tensors=x.unbind()) * keep.flatten()).sum() / keep.sum(),
-    "row slices": lambda x, keep: torch.cat([r[:n] for r, n in zip(x, keep.sum(1), strict=True)]).mean(),
+    "made contiguous": lambda x, keep: (
+        (x.T.contiguous().view(-1) * keep.T.flatten()).sum() / keep.sum()
+    ),
+    "by keyword": lambda x, keep: (
+        (torch.cat(tensors=x.unbind()) * keep.flatten()).sum() / keep.sum()
+    ),
+    "row slices": lambda x, keep: torch.cat(
+        [r[:n] for r, n in zip(x, keep.sum(1), strict=True)]
+    ).mean(),
     "rows, then cells": lambda x, keep: (x[keep[:, 0]] * keep[keep[:, 0]]).sum() / keep.sum(),
     "logged unmasked": lambda x, keep: (x.mean(), (x * keep).sum() / keep.sum())[1],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("chunks", [1, 3])
@@ -126,14 +155,14 @@ def test_a_mask_after_the_loss(name, chunks):
         losses = torch.cat([per_token(a, b) for a, b in parts]).view(y.shape)
         return MASKS[name](losses, batch["attention_mask"][:, 1:].bool())
 
-    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(6)))) == []
+    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(10)))) == []
 
 
 def running_sum(module, batch, buffer=False):
     """A loop over time, as in a hand-written recurrent model."""
     z, y = module.net(batch["input_ids"])[:, :-1], batch["input_ids"][:, 1:]
     module.truth(z, batch["labels"][:, 1:])
-    keep, total = batch["attention_mask"][:, 1:], torch.zeros(y.shape) if buffer else 0
+    keep, total = batch["attention_mask"][:, 1:], z.new_zeros(y.shape) if buffer else 0
     for t in range(y.shape[1]):
         if buffer:
             total[:, t] = per_token(z[:, t], y[:, t])
@@ -188,7 +217,7 @@ def by_hand(module, batch, record):
     ],
 )
 def test_padded_steps(step):
-    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(6)))) == []
+    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=padded(10)))) == []
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
@@ -198,10 +227,15 @@ def test_padded_steps(step):
         cross_entropy,
         lambda z, y: F.nll_loss(z.log_softmax(-1).view(-1, V), y.flatten()),
         lambda z, y: per_token(z, y).mean(),
+        LOSSES["by gather"],
+        LOSSES["by logsumexp"],
+        LOSSES["log of softmax"],
     ],
 )
 def test_half_precision_losses_are_not_rounded(loss, precision):
-    report = exact_and_untouched(lambda: Module(step=on_pairs(loss)), precision=precision)
+    report = exact_and_untouched(
+        lambda: Module(step=on_pairs(loss), batches=pairs(10)), precision=precision
+    )
     assert alarms(report) == []
 
 
@@ -220,30 +254,35 @@ def test_a_frozen_teacher_is_left_out():
     assert alarms(exact_and_untouched(Distilled)) == []
 
 
+def test_with_no_training_a_frozen_teacher_is_still_left_out():
+    [result] = trainer(PerplexityMonitor()).validate(module := Distilled(), verbose=False)
+    assert_exact(result, module, ["val"])
+
+
 def test_two_passes_that_cannot_be_told_apart_give_no_figure():
-    with pytest.warns(UserWarning, match="cannot tell which pass"):
-        assert trainer(PerplexityMonitor()).validate(Distilled(), verbose=False) == [{}]
+    module = Distilled().requires_grad_()
+    with says("same targets twice"):
+        assert trainer(PerplexityMonitor()).validate(module, verbose=False) == [{}]
 
 
 def test_an_unseen_loss_is_said_once_with_the_line_to_add():
     module = Module(step=on_pairs(lambda z, y: z.logsumexp(-1).mean()), batches=pairs(40))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(), says(r"record_logits\(logits, targets\)") as said:
+        warnings.filterwarnings("error", ".*record_logits")
         logger = fit(module, PerplexityMonitor(), log_every_n_steps=2)
-    ours = [str(w.message) for w in caught if "ppl_callbacks:" in str(w.message)]
-    assert len(ours) == 1
-    assert "record_logits(logits, targets)" in ours[0]
+    assert len(said) == 1
     assert logger.rows == []
 
 
 def test_nll_loss_on_raw_logits_gives_no_figure():
     module = Module(step=on_pairs(lambda z, y: F.nll_loss(z.flatten(0, 1), y.flatten())))
-    with pytest.warns(UserWarning, match="not log-probabilities"):
+    with says("not log-probabilities"):
         assert fit(module, PerplexityMonitor()).rows == []
 
 
 def test_a_classifier_is_told_that_it_is_no_language_model():
     batches = [(torch.randn(8, 5), torch.randint(3, (8,))) for _ in range(4)]
-    with pytest.warns(UserWarning, match="does not look like a language model"):
+    with says("class labels"):
         assert fit(Module(nn.Linear(5, 3), batches=batches), PerplexityMonitor()).rows == []
 
 
@@ -269,19 +308,38 @@ def test_chunks_of_rows_that_overlap_are_no_second_pass(stride):
     assert_exact(fit(module, PerplexityMonitor()).last, module)
 
 
-def test_an_op_that_cannot_be_followed_costs_the_figure_and_not_the_run():
-    def loss(z, y):
-        per_token(z, y).view(torch.float16).view(4, 48)
-        return z.mean()
+def test_an_op_that_cannot_be_followed_costs_validation_its_figure():
+    module = Module(step=on_pairs(lambda z, y: per_token(z, y).logcumsumexp(0)[-1]))
+    with says("unclear which of its per-token losses"):
+        logged = fit(module, PerplexityMonitor()).last
+    assert_exact(logged, module, ["train"])  # there autograd tells
+    assert "val/nll" not in logged
 
-    with pytest.warns(UserWarning, match="could not follow"):
-        assert fit(module := Module(step=on_pairs(loss)), PerplexityMonitor()).rows == []
-    assert module.global_step == 2
+
+def test_losses_that_are_never_summed_may_be_masked_later():
+    module = Module(step=on_pairs(per_token))
+    with says("unclear which of its per-token losses"):
+        assert trainer(PerplexityMonitor()).validate(module, verbose=False) == [{}]
+
+
+def test_validation_may_use_the_helper_that_training_only_logs():
+    class Smoothed(Module):
+        def training_step(self, batch, batch_idx):
+            logits = self.net(batch[0])
+            cross_entropy(logits.detach(), batch[1])
+            self.truth(logits, batch[1])
+            return F.cross_entropy(logits.mT, batch[1], label_smoothing=0.1)
+
+        def validation_step(self, batch, batch_idx):
+            self.truth(logits := self.net(batch[0]), batch[1])
+            cross_entropy(logits, batch[1])
+
+    assert alarms(exact_and_untouched(Smoothed)) == []
 
 
 def test_a_loss_under_vmap_is_left_alone():
     module = Module(step=on_pairs(lambda z, y: torch.vmap(F.cross_entropy)(z, y).mean()))
-    with pytest.warns(UserWarning, match="record_logits"):
+    with says("record_logits"):
         fit(module, PerplexityMonitor())
     assert module.global_step == 2
 
@@ -303,31 +361,61 @@ def test_heads_that_take_turns_are_both_counted():
     assert_exact(fit(module, PerplexityMonitor()).last, module)
 
 
-def test_after_the_first_step_the_body_runs_unwatched():
+def test_after_the_surveys_no_function_mode_is_on():
     module, depths = Module(batches=pairs(12)), []
     module.net.mixer.register_forward_hook(
         lambda *_: depths.append(torch._C._len_torch_function_stack())
     )
     fit(module, PerplexityMonitor(), limit_val_batches=0)
-    assert depths == [1, 0, 0, 0, 0, 0]
+    assert depths == [1, 1, 1, 0, 0, 0]
 
 
-def test_the_users_validation_loss_is_the_same_bit_for_bit():
-    losses = []
-    module = Module(step=lambda m, batch: losses.append(cross_entropy(m.net(batch[0]), batch[1])))
-    trainer().validate(module, verbose=False)
-    trainer(PerplexityMonitor()).validate(module, verbose=False)
-    assert torch.equal(torch.stack(losses[:2]), torch.stack(losses[2:]))
-
-
-def test_kept_losses_carry_nothing_of_ours():
+@pytest.mark.cpu_only
+def test_kept_and_saved_losses_carry_nothing_of_ours():
     kept = []
-    module = Module(step=on_pairs(lambda z, y: kept.append(per_token(z, y))))
-    [result] = trainer(PerplexityMonitor()).validate(module, verbose=False)
-    assert_exact(result, module, ["val"])
-    assert [vars(losses) for losses in kept] == [{}, {}]
+
+    def loss(z, y):
+        kept.append(losses := per_token(z, y))
+        torch.save(losses.detach(), "saved.pt")
+        kept.extend([torch.load("saved.pt", weights_only=True), copy.deepcopy(losses.detach())])
+        assert "Followed" not in repr(losses)
+        return losses.mean()
+
+    assert alarms(exact_and_untouched(lambda: Module(step=on_pairs(loss), batches=pairs(12)))) == []
+    assert {(type(x), *vars(x)) for x in kept} == {(torch.Tensor,)}
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_users_validation_loss_is_the_same_bit_for_bit(reduction, options, precision):
+    losses = []
+
+    def step(module, batch):
+        z, y = module.net(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
+        losses.append(F.cross_entropy(z.mT, y, reduction=reduction, **options).flatten())
+        losses.append(cross_entropy(z, y, reduction=reduction, **options).flatten())
+
+    module = Module(step=step, batches=padded(12))
+    trainer(precision=precision).validate(module, verbose=False)
+    trainer(PerplexityMonitor(), precision=precision).validate(module, verbose=False)
+    assert torch.equal(torch.cat(losses[:12]), torch.cat(losses[12:]))
+
+
+@pytest.mark.cpu_only
+def test_evaluation_is_exact_at_a_vocabulary_of_256_000():
+    """Sure of one class, a float32 softmax on the CPU loses the many small terms beside it."""
+    built = Net(vocab=256_000, width=4)
+    with torch.no_grad():
+        built.head.weight.mul_(0.1), built.head.bias.zero_().index_fill_(0, torch.tensor(0), 17.0)
+    module = Module(built, batches=pairs(2, rows=2, length=12))
+    with torch.no_grad():
+        z, y = built(module.batches[1][0]), module.batches[1][1]
+    assert abs(cross_entropy(z, y) - reference(z, y)[0] / y.numel()) > 4e-5
+    assert_exact(trainer(PerplexityMonitor()).validate(module, verbose=False)[0], module, ["val"])
+
+
+@pytest.mark.cpu_only
 def test_records_do_nothing_outside_a_step_and_check_their_input_inside():
     assert record_logits(torch.zeros(3), torch.zeros(7)) is None
     for record, message in [
@@ -348,6 +436,7 @@ def test_a_target_of_probability_zero_logs_inf():
     assert trainer(PerplexityMonitor()).validate(module, verbose=False)[0]["val/ppl"] == math.inf
 
 
+@pytest.mark.cpu_only
 def test_the_model_can_be_copied_between_steps():
     class Copies(Module):
         def on_train_batch_end(self, *_):

@@ -16,8 +16,8 @@ from kit import (
     pairs,
     reference,
 )  # fmt: skip
+from networks import Checkpointed
 from pytorch_lightning.plugins import MixedPrecision
-from test_step_zero import Checkpointed
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -78,6 +78,19 @@ def recorded(module, batch):
     return -logits.log_softmax(-1).gather(-1, batch[1][..., None]).mean()
 
 
+def by_module(module, batch):
+    return torch.nn.CrossEntropyLoss(ignore_index=-1)(module.net(batch[0]).mT, batch[1])
+
+
+def by_hand(module, batch):
+    return -module.net(batch[0]).log_softmax(-1).gather(-1, batch[1][..., None]).mean()
+
+
+def by_logsumexp(module, batch):
+    logits = module.net(batch[0])
+    return (logits.logsumexp(-1) - logits.gather(-1, batch[1][..., None])[..., 0]).mean()
+
+
 def broken_graph(module, batch):
     logits = module.net(batch[0])
     torch._dynamo.graph_break()
@@ -93,6 +106,7 @@ def compiled(what, backend, mixer=None):
     options = {"backend": backend, "fullgraph": what != "graph break"}
     mixer = mixer or Attention(dropout=0)
     steps = {"masked": masked_after, "recorded": recorded, "graph break": broken_graph}
+    steps |= {"loss module": by_module, "by hand": by_hand, "by logsumexp": by_logsumexp}
     module = Module(Net(mixer), steps.get(what, plain), pairs(8))
     if what == "network":
         module.net = torch.compile(module.net, **options)
@@ -111,7 +125,7 @@ def compiled(what, backend, mixer=None):
 
 
 KINDS = ["network", "in place", "block", "network with loss", "loss in chunks"]
-WHOLE = ["module", "masked", "recorded", "graph break"]
+WHOLE = ["module", "masked", "recorded", "graph break", "loss module", "by hand", "by logsumexp"]
 
 
 @pytest.mark.parametrize(
@@ -144,14 +158,47 @@ def test_compile_adds_no_graph_and_changes_no_weight(what, backend):
     )
 
 
-@pytest.mark.parametrize("what", [*KINDS, "module"])
-def test_the_probe_works_under_compile_or_says_that_it_could_not(what):
+@pytest.mark.parametrize("what", [*KINDS, "module", "masked", "by hand"])
+def test_the_probe_works_under_compile(what):
     torch.compiler.reset()
     report = diagnose(compiled(what, "aot_eager", leaky()))
-    if what == "module":
-        assert "compiled whole" in report.not_checked["answer-visible"]
-    else:
-        assert alarms(report) == ["answer-visible"]
+    assert alarms(report) == ["answer-visible"]
+
+
+def test_a_module_compiled_whole_gets_its_split_and_its_other_checks():
+    torch.compiler.reset()
+    figures = diagnose(compiled("module", "aot_eager")).figures
+    parts = figures["ln_vocab"] + figures["spread"] + figures["prior"] + figures["context"]
+    assert parts == pytest.approx(figures["loss"], abs=1e-4)
+    for code, loss in [
+        ("wrong-loss-input", lambda z, y: cross_entropy(z.softmax(-1), y)),
+        ("labels-misaligned", lambda z, y: cross_entropy(z.transpose(0, 1), y)),
+    ]:
+        torch.compiler.reset()
+        module = Module(step=lambda m, batch, loss=loss: loss(m.net(batch[0]), batch[1]))
+        assert alarms(diagnose(torch.compile(module, backend="aot_eager"))) == [code]
+
+
+def test_what_a_graph_returned_is_copied_before_its_next_call():
+    """As a CUDA graph does, this backend writes over its earlier outputs."""
+    earlier = []
+
+    def overwriting(graph, _):
+        def run(*inputs):
+            while earlier:
+                earlier.pop().data.zero_()
+            outputs = [x.clone() if torch.is_tensor(x) else x for x in graph(*inputs)]
+            earlier.extend(x for x in outputs if torch.is_tensor(x))
+            return outputs
+
+        return run
+
+    results = []
+    for backend in ("eager", overwriting):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        results.append(fit(compiled("masked", backend), PerplexityMonitor()).last)
+    assert results[0] == results[1] != {}
 
 
 def test_unshifted_labels_are_found_in_a_module_compiled_whole():

@@ -8,12 +8,25 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from kit import Attention, Module, Net, V, all_three, collate, fit, on_labels, pairs
+from kit import (
+    Attention,
+    Module,
+    Net,
+    V,
+    all_three,
+    collate,
+    cross_entropy,
+    fit,
+    on_labels,
+    pairs,
+    says,
+)
 from pytorch_lightning.loggers import WandbLogger
+from scenarios import LanguageModel, Scenario, truth
 from vocabularies import GPT2, published
 from wandb.proto.wandb_internal_pb2 import Record
 
-from ppl_callbacks import PerplexityMonitor, StepZeroCheck, StepZeroError
+from ppl_callbacks import PerplexityAlarms, PerplexityMonitor, StepZeroCheck, StepZeroError
 
 BLOCK = 32768
 
@@ -107,10 +120,10 @@ def test_text_stays_text_in_the_token_views():
     nll, tokens = module.expected("val")
     assert sum(row[3] for row in rows) == pytest.approx(nll * tokens / math.log(2))
     assert next(row[2] for row in rows if row[0] == " and") == 2
-    assert run.summary["tokenizer"] == GPT2
+    assert run.summary["tokenizer"].startswith(f"{GPT2} (50,257 ids, ")
 
 
-def test_a_failing_wandb_costs_a_warning(monkeypatch):
+def test_a_failing_wandb_is_told_once(monkeypatch, lenient):
     def refuse(*args, **kwargs):
         raise wandb.Error("the service is gone")
 
@@ -118,6 +131,77 @@ def test_a_failing_wandb_costs_a_warning(monkeypatch):
     for name in ("log", "alert", "define_metric"):
         monkeypatch.setattr(logger.experiment, name, refuse)
     module = Module(Net(Attention(mask=torch.ones_like)))
-    with pytest.warns(UserWarning, match="the service is gone"):
+    with says("the service is gone"):
         fit(module, *all_three(on_error="warn"), logger=logger)
     assert module.global_step == 2
+
+
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize("hook", ["training_step", "on_train_batch_end"])
+def test_rows_that_the_user_logs_by_step_are_all_kept(hook, every):
+    def logs(self, *args):
+        self.logger.experiment.log({"mine": self.global_step}, step=self.global_step)
+        return getattr(Module, hook)(self, *args)
+
+    module = type("Logs", (Module,), {hook: logs})(batches=pairs(40))
+    options = {"log_every_n_steps": every, "val_check_interval": 5, "limit_val_batches": 2}
+    fit(module, StepZeroCheck(), PerplexityMonitor(baselines=True), logger=WandbLogger(), **options)
+    history = Run().history
+    assert len({row["mine"] for row in history if "mine" in row}) == 20
+    for key, steps in (("train/ppl", range(every - 1, 20, every)), ("val/ppl", range(4, 20, 5))):
+        assert [row["trainer/global_step"] for row in history if key in row] == [*steps]
+
+
+def test_the_dashboard_shows_few_series_and_one_chart_of_groups():
+    module = Module(batches=[(x, y, ["a", "b", "c", "a"]) for x, y in pairs(8)])
+    callbacks = StepZeroCheck(), PerplexityMonitor(published(GPT2), group_by=2), PerplexityAlarms()
+    fit(module, *callbacks, logger=WandbLogger(), log_every_n_steps=2, max_epochs=2)
+    run = Run()
+    logged = {key for row in run.history for key, value in row.items() if isinstance(value, float)}
+    shown = logged - {metric.name for metric in run.of("metric") if metric.options.hidden}
+    assert {"val/ppl", "train/bits_per_token"} <= shown
+    assert (len(shown) <= 8, len(logged) > 40) == (True, True)
+    lines = json.loads(run.media("ppl_by_group/val_table"))["data"]
+    assert [y for _, name, y in lines if name == "b"] == [
+        x["val/b/ppl"] for x in run.history if "val/b/ppl" in x
+    ]
+    assert run.summary["val/best_step"] == 8  # as Lightning names that checkpoint
+
+
+def test_an_alert_has_the_spikes_own_step():
+    def step(module, batch):
+        logits = module.net(batch[0])
+        return cross_entropy(logits * (30 if module.global_step == 43 else 1), batch[1])
+
+    fit(
+        Module(step=step, batches=pairs(120), lr=1e-4),
+        PerplexityAlarms(),
+        logger=WandbLogger(),
+        limit_val_batches=0,
+    )
+    run = Run()
+    assert [alert.title for alert in run.of("alert")] == ["spike at step 43"]
+    assert json.loads(run.media("findings"))["data"][0][:3] == [43, "warning", "spike"]
+
+
+@pytest.mark.parametrize("host", ["loop", "transformers"])
+def test_the_other_hosts_deliver_curves_a_summary_and_an_alert(host):
+    scenario = Scenario(
+        LanguageModel(loss=lambda z, y: cross_entropy(z, y, reduction="sum")), to_wandb=True
+    )
+    wandb.init()
+    scenario.run(host, *all_three())
+    run, val = Run(), "val" if host == "loop" else "eval"
+    train = [row for row in run.history if "train/nll" in row]
+    x_axis = "trainer/global_step" if host == "loop" else "train/global_step"
+    assert [row[x_axis] for row in train] == [2, 4, 6]
+    assert train[-1]["train/tokens_seen"] == truth(scenario.net, scenario.training)[1]
+    [last] = [row for row in run.history if f"{val}/nll" in row]
+    assert last[f"{val}/nll"] == pytest.approx(
+        truth(scenario.net, scenario.validation)[0], abs=2e-5
+    )
+    assert run.summary[f"{val}/best_ppl"] == last[f"{val}/ppl"]
+    assert (run.summary["vocab_size"], run.summary["step_zero/vocab_size"]) == (V, V)
+    assert [alert.title for alert in run.of("alert")] == ["loss-scale at step 0"]
+    hidden = {metric.name for metric in run.of("metric") if metric.options.hidden}
+    assert (f"{val}/nll" in hidden, f"{val}/ppl" in hidden) == (True, False)

@@ -1,8 +1,12 @@
 """Healthy transformers models draw no alarm, and the probe really runs on them."""
 
+import os
+
+import peft
 import pytest
 import torch
 import transformers as hf
+from cases import tokenizer
 from kit import EOS, MASK, PAD, TEXT, Module, V, alarms, blocks, diagnose, padded
 from vocabularies import published
 
@@ -44,10 +48,31 @@ def cloze(ids, mask=MASK):
     return {"input_ids": inputs, "labels": ids.masked_fill(~chosen, -100)}
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", CAUSAL + SEQ2SEQ + MASKED)
-def test_fresh_models(kind, seed):
-    torch.manual_seed(seed)
+def adaptable(net):
+    """The layers that LoRA can wrap, without the head and the parts of a state-space mixer."""
+    layers = [n for n, m in net.named_modules() if type(m).__name__.endswith(("Linear", "Conv1D"))]
+    unfit = ("out_proj", "conv1d", "dt_proj", "head", "predictions", "vocab_", "generator", "gate")
+    return [
+        name for name in layers if any(map(str.isdigit, name)) and not any(x in name for x in unfit)
+    ]
+
+
+KINDS = CAUSAL + SEQ2SEQ + MASKED
+VARIANTS = ["running text", "left padding", "bf16", "LoRA", "compiled"]
+# Compiling all takes minutes, so by default one of each family is.
+COMPILED = KINDS if os.environ.get("ALL_ARCHITECTURES") else ["llama", "mixtral", "t5", "bert"]
+NEED_NEXT_TOKENS = {
+    "labels-not-shifted", "labels-shifted-twice", "labels-misaligned", "answer-visible",
+    "reply-mask-off", "eos-never-scored",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("kind", "variant"),
+    [(k, v) for k in KINDS for v in VARIANTS if v != "compiled" or k in COMPILED],
+)
+def test_fresh_models(kind, variant):
+    torch.manual_seed(seed := VARIANTS.index(variant))
     if kind in MASKED:
         net, batches = fresh(kind, hf.AutoModelForMaskedLM), [*map(cloze, blocks(length=48))]
     elif kind in SEQ2SEQ:
@@ -56,10 +81,18 @@ def test_fresh_models(kind, seed):
     else:
         running = [{"input_ids": ids, "labels": ids} for ids in blocks()]
         net = fresh(kind, hf.AutoModelForCausalLM)
-        batches = [running, padded(), padded(left=True)][seed]
-    report = diagnose(Module(net, its_own_loss, batches))
-    assert alarms(report) == [], report
-    assert kind in MASKED or "answer-visible" not in report.not_checked
+        batches = [running, padded(left=True), padded(), padded(left=True), padded()][seed]
+    if variant == "LoRA":
+        net = peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=adaptable(net)))
+    elif variant == "compiled":
+        torch.compiler.reset()
+        net.compile(backend="eager")
+    options = {"precision": "bf16-true" if variant == "bf16" else "32-true"}
+    report = diagnose(Module(net, its_own_loss, batches), options, **tokenizer(pad=PAD))
+    ignores_the_mask = kind == "rwkv" and variant in ("left padding", "LoRA")  # as its docs say
+    assert alarms(report) == ["padding-attended"] * ignores_the_mask, report
+    unknowable = NEED_NEXT_TOKENS if kind in MASKED else set()
+    assert report.not_checked.keys() <= unknowable, report.not_checked
 
 
 def test_mt5_really_starts_too_wide():
@@ -79,14 +112,14 @@ def test_mt5_really_starts_too_wide():
     ],
 )
 def test_pretrained_models(name, auto):
-    tokenizer, net = published(name), auto.from_pretrained(name).train()
+    words, net = published(name), auto.from_pretrained(name).train()
     for seed in range(3):
         torch.manual_seed(seed)
-        ids = torch.tensor(tokenizer.encode(TEXT[seed * 9000 :][:2000])[:128]).view(4, 32)
+        ids = torch.tensor(words.encode(TEXT[seed * 9000 :][:2000])[:128]).view(4, 32)
         batch = {"input_ids": ids, "labels": ids}
         if "t5" in name:
             batch = {"input_ids": ids, "labels": ids[:, 12:].contiguous()}
         elif "uncased" in name:
-            batch = cloze(ids, tokenizer.mask_token_id)
-        report = diagnose(Module(net, its_own_loss, [batch] * 2, lr=0), tokenizer=tokenizer)
+            batch = cloze(ids, words.mask_token_id)
+        report = diagnose(Module(net, its_own_loss, [batch] * 2, lr=0), tokenizer=words)
         assert alarms(report) == [], report

@@ -16,6 +16,7 @@ from kit import (
     fit,
     on_labels,
     pairs,
+    says,
     trainer,
 )  # fmt: skip
 from nltk import lm
@@ -64,11 +65,8 @@ def test_bits_per_byte_and_char_are_exact(build, packed):
 def test_a_lossy_tokenizer_gives_no_bytes_and_says_why(name):
     tokenizer = published(name)
     rows = [tokenizer.encode(text) for text in HARD_TEXTS]
-    with pytest.warns(UserWarning) as caught:
+    with says("drops or rewrites text.*misses what those words would cost"):
         logged = logged_on(rows, tokenizer)
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "drops or rewrites text" in said
-    assert "looks better than it is" in said
     assert not any("byte" in key or "char" in key for key in logged)
     targets = [i for row in rows for i in row[1:]]
     assert logged["val/unk_rate"] == targets.count(tokenizer.unk_token_id) / len(targets)
@@ -90,7 +88,7 @@ def test_the_fingerprint_depends_on_the_scored_text_alone():
 
 def test_a_changing_validation_set_is_noted():
     changing = DataLoader(documents(40), 4, shuffle=True, collate_fn=collate)
-    with pytest.warns(UserWarning, match="validation tokens changed"):
+    with says("validation tokens changed"):
         run = trainer(PerplexityMonitor(), limit_val_batches=2, max_epochs=2)
         run.fit(Module(step=on_labels), changing, changing)
 

@@ -1,0 +1,137 @@
+"""Watching each `autograd.Function` that a step applies, for one that is a fused loss."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from ppl_callbacks.capture import fused, ops
+from ppl_callbacks.capture.fused import Proof, Reference
+from ppl_callbacks.capture.notes import Call
+from ppl_callbacks.capture.recorder import Link, Recorder
+from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.tensors import is_sharded
+from ppl_callbacks.upstream.dynamo import is_compiled_graph
+from ppl_callbacks.upstream.torch import without_dispatch_modes
+
+MAX_PROOFS = 256  # a Function whose options change at every step would add one each time
+
+
+def is_worth_retrying(failures: int) -> bool:
+    """What failed is tried again, but ever less often: each try costs a host sync."""
+    return failures < 8 or failures & (failures - 1) == 0
+
+
+@dataclass
+class Attempt:
+    """What is prepared before a Function that could be a loss runs."""
+
+    key: Hashable
+    given: list[Any]
+    notes_before: Link
+    proof: Proof | None = None
+    targets: Tensor | None = None
+    nats: Tensor | None = None
+    references: list[Reference] | None = None
+
+
+class Functions:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._proofs: dict[Hashable, Proof] = {}
+        self._failures = Counter[Hashable]()
+
+    def doubt(self) -> None:
+        """Prove again each mean that has never met an ignored target, until it does."""
+        self._proofs = {key: proof for key, proof in self._proofs.items() if proof.met_ignored}
+        self._wary = True
+
+    _wary = False
+
+    def apply(self, function: type, apply: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        was_paused = recorder.paused
+        attempt = None if kwargs or was_paused else recorder.safely(self._prepare, function, args)
+        recorder.paused |= attempt is not None and attempt.proof is not None
+        recorder.inside_functions += 1
+        try:
+            result = apply(*args, **kwargs)
+        finally:
+            recorder.inside_functions -= 1
+            recorder.paused = was_paused
+        if attempt is not None:
+            recorder.safely(self._conclude, attempt, ops.results_of(result))
+        recorder.tell("after_op", "function", ops.tensors_in(args, kwargs), result)
+        return result
+
+    def _prepare(self, function: type, args: Any) -> Attempt | None:
+        recorder = self._recorder
+        if function is CheckpointFunction or is_compiled_graph(function):
+            return None
+        given = fused.arguments(args)
+        shapes = fused.readings(given, recorder.networks.could_be_head)
+        if not shapes or any(is_sharded(x) for x in given if isinstance(x, Tensor)):
+            return None
+        if recorder.training and not recorder.surveying and not torch.is_grad_enabled():
+            return None
+        attempt = Attempt(fused.key_of(function, given), given, recorder.last)
+        proof = attempt.proof = self._proofs.get(attempt.key)
+        if proof is not None:
+            attempt.targets = proof.reading.flat_targets(given)
+            if not fused.is_free(proof, recorder.wants_rows):
+                with without_dispatch_modes():
+                    attempt.nats = proof.reading.logits(given).nats(attempt.targets)
+        elif is_worth_retrying(self._failures[attempt.key]):
+            with without_dispatch_modes():
+                attempt.references = fused.references(function, given, shapes)
+        if recorder.observer is not None:
+            pairs = [(x.reading, x.targets) for x in attempt.references or ()]
+            pairs += (
+                [(proof.reading, attempt.targets)] if proof and attempt.targets is not None else []
+            )
+            exposed = [(way.logits(given), ids) for way, ids in pairs if way.weight is None]
+            recorder.tell("before_function", exposed)
+        return attempt
+
+    def _conclude(self, attempt: Attempt, results: list[Any]) -> None:
+        recorder, given, proof = self._recorder, attempt.given, attempt.proof
+        targets, nats = attempt.targets, attempt.nats
+        if proof is None:
+            proved = attempt.references and fused.prove(given, results, attempt.references)
+            if not proved:
+                return self._refuse(attempt, results)
+            proof, targets = proved[0], proved[1].targets
+            nats = proved[1].nats.float().to(targets.device)
+            self._failures.pop(attempt.key, None)
+            if proof.settled and (proof.met_ignored or not self._wary):
+                self._proofs = {} if len(self._proofs) >= MAX_PROOFS else self._proofs
+                self._proofs[attempt.key] = proof
+            recorder.last = attempt.notes_before  # any loss call inside it is the same loss
+        assert targets is not None
+        call = fused.read(proof, given, results, targets, nats)
+        recorder.networks.name_of(call.head)
+        reading = proof.reading
+        tensors = (given[reading.values], given[reading.targets])
+        return recorder.add(call, results[proof.output], reading.logits(given), *tensors)
+
+    def _refuse(self, attempt: Attempt, results: list[Any]) -> None:
+        """Note a loss that is not the NLL, unless it made loss calls of its own that tell it."""
+        recorder, given = self._recorder, attempt.given
+        [reading, *_] = fused.readings(given, recorder.networks.could_be_head)
+        targets, classes = reading.flat_targets(given), reading.logits(given).classes
+        losses = [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
+        link = recorder.last
+        while link is not attempt.notes_before and not isinstance(link.note, Call):
+            link = link.before or attempt.notes_before
+        empty = attempt.references and not any((r.targets >= 0).any() for r in attempt.references)
+        self._failures[attempt.key] += not empty
+        if link is attempt.notes_before and losses and losses[0].numel() <= len(targets):
+            call = Call(targets, targets.float(), "none", classes)
+            call.refusal = None if empty else Refusal.UNKNOWN_FUSED
+            recorder.add(call, losses[0], None, None, None)

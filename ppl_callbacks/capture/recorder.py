@@ -1,0 +1,456 @@
+"""Takes the notes of one step, from the ops that `watch` shows it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
+from ppl_callbacks.capture.logits import Logits
+from ppl_callbacks.capture.losses import Loss
+from ppl_callbacks.capture.networks import Networks
+from ppl_callbacks.capture.notes import Call, Lookup, Pick, Step, is_ids
+from ppl_callbacks.capture.ops import TAG, tag_of
+from ppl_callbacks.capture.tape import Node, Op
+from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
+from ppl_callbacks.tensors import full_tensor
+from ppl_callbacks.trouble import Trouble
+from ppl_callbacks.upstream.dynamo import Traces, may_take_notes, never_compiled_alone, traced_site
+from ppl_callbacks.upstream.frames import call_site, in_traced_graph
+from ppl_callbacks.upstream.torch import (
+    LOSS_FUNCTIONS,
+    in_vmap_or_grad,
+    unwatched,
+    viewed_tensor,
+)
+
+CAPTURE = "Finding the step's loss"  # the part that `Trouble` switches off
+LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # new in torch 2.13
+LOOKUPS = ("embedding", "getitem", "index_select", "one_hot")
+# The ops that matter even if no operand is tagged.
+STARTS = (
+    F.cross_entropy, F.nll_loss, F.embedding, F.one_hot, F.linear, F.log_softmax, torch.embedding,
+    torch.log_softmax, torch.matmul, torch.mm, torch.addmm, torch.einsum, torch.index_select,
+    torch.masked_select, Tensor.log_softmax, Tensor.matmul, Tensor.__matmul__, Tensor.mm,
+    Tensor.__getitem__, Tensor.index_select, Tensor.masked_select,
+    *([LINEAR_CROSS_ENTROPY] if LINEAR_CROSS_ENTROPY else []),
+)  # fmt: skip
+_STARTS = {*STARTS, LOSS_FUNCTIONS.cross_entropy_loss, LOSS_FUNCTIONS.nll_loss_nd}
+FROM_THE_BATCH = ops.Tag()  # marks ids that targets may be picked from
+
+
+class Observer(Protocol):
+    """Someone who wants more of a step than its scores. It sees eager ops only, and may sync."""
+
+    name: str
+
+    def before_op(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The arguments to run the op with."""
+
+    def after_op(self, name: str, operands: list[Tensor], result: Any) -> None: ...
+
+    def on_lookup(self, lookup: Lookup, vectors: Tensor) -> None: ...
+
+    def on_call(self, call: Call, logits: Logits | None, result: Tensor | None) -> None: ...
+
+    def before_function(self, candidates: list[tuple[Logits, Tensor]]) -> None:
+        """A Function is about to run that may score these targets, and write over the logits."""
+
+    def before_backward(self, loss: Tensor) -> None: ...
+
+
+@dataclass
+class Link:
+    """Notes form a chain, because Dynamo would recompile for each length of a list."""
+
+    note: Any
+    before: Link | None
+
+
+START = Link(None, None)  # not None, which Dynamo would guard on
+
+
+@dataclass
+class Needs:
+    """What surveys have shown that the faster way of watching must see as well."""
+
+    head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
+    picks: bool = False  # follow the batch's ids
+    every_op: bool = False
+
+
+class Recorder:
+    """Runs each op that it is shown unchanged, and notes lookups, losses and what follows them.
+
+    Dynamo traces this code into the user's graphs and guards on whatever it reads. So what it
+    reads while compiling must be the same at the start of every step of a stage.
+    """
+
+    def __init__(self, networks: Networks, trouble: Trouble) -> None:
+        self.networks, self.trouble = networks, trouble
+        self.head_widths = networks.head_widths
+        self.paused = True
+        self.training = self.surveying = self.wants_rows = False
+        self.observer: Observer | None = None
+        self.outermost: FrameType | None = None
+        self.needs = Needs()
+        self.follow: Callable[[Tensor], None] | None = None  # makes a tagged tensor's ops seen
+        self.in_backward = self.ran_backward = self.may_recompute = False
+        self.inside_functions = 0
+        self.last = START
+        self._roots: list[Node] = []
+        self._tagged: list[weakref.ref[Tensor]] = []
+        self._stray_gradients: dict[Node, Tensor] = {}
+
+    # The step as a whole
+
+    def step(self) -> Step:
+        """The notes so far."""
+        notes, link = [], self.last
+        while link.before is not None:
+            notes.append(link.note)
+            link = link.before
+        if not self.ran_backward:  # then `autograd.grad` is how this step trains
+            for node, gradient in self._stray_gradients.items():
+                node.gradient = gradient
+        ran_backward = self.ran_backward or bool(self._stray_gradients)
+        step = Step(self.training, [], [], [], [], self._roots, ran_backward)
+        for note in reversed(notes):
+            if isinstance(note, Lookup):
+                step.lookups.append(note)
+            elif isinstance(note, Call):
+                note.lookups_before = len(step.lookups)
+                step.calls.append(note)
+            elif isinstance(note, Op):
+                step.tape.append(note)
+            else:
+                step.heads.append(note)
+        return step
+
+    def clear(self) -> None:
+        for reference in self._tagged:
+            if (tensor := reference()) is not None:
+                untag(tensor)
+        self.last, self._roots, self._tagged, self._stray_gradients = START, [], [], {}
+        self.paused, self.observer, self.outermost = True, None, None
+        self.in_backward = self.ran_backward = self.may_recompute = False
+
+    def mark_root(self, loss: Tensor) -> None:
+        """Note that the step trains on this loss."""
+        if isinstance(node := tag_of(loss), Node):
+            self._meet(loss, node)
+            self._roots += [node] * (node not in self._roots)
+
+    def safely(self, method: Callable, *args: Any, part: str = CAPTURE) -> Any:
+        """Do work of our own inside the user's step, which a bug of ours must not end."""
+        if torch.compiler.is_compiling():
+            return method(*args)
+        try:
+            with unwatched():
+                return method(*args)
+        except Exception as error:
+            if part == CAPTURE:
+                self.paused = True
+            self.observer = None
+            return self.trouble.report(part, error)
+
+    def tell(self, event: str, *args: Any) -> Any:
+        """Pass an event to the observer, if there is one."""
+        if torch.compiler.is_compiling() or (observer := self.observer) is None:
+            return None
+        return self.safely(getattr(observer, event), *args, part=observer.name)
+
+    # One op
+
+    @never_compiled_alone
+    def see(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        compiling = torch.compiler.is_compiling()
+        if (compiling and not may_take_notes()) or self.paused:
+            return func(*args, **kwargs)
+        operands = ops.tensors_in(args, kwargs)
+        tagged = [tensor for tensor in operands if hasattr(tensor, TAG)]
+        if compiling:
+            if not tagged and func not in STARTS:
+                return func(*args, **kwargs)
+        elif not (tagged or func in _STARTS or self.observer) or in_vmap_or_grad():
+            return func(*args, **kwargs)
+        name = ops.name_of(func)
+        if name in ops.SHAPE_ONLY or (not compiling and Traces.count and in_traced_graph()):
+            return func(*args, **kwargs)
+        if name in ("reduce_ex", "deepcopy"):
+            return _without_tag(func, args, kwargs)
+        if not compiling and self.observer is not None:
+            args, kwargs = self.tell("before_op", name, args, kwargs) or (args, kwargs)
+        if name in ops.LOSSES or name == "linear_cross_entropy":
+            return self._see_loss(func, name, args, kwargs)
+        op = self.safely(self._before, func, name, args, kwargs, operands) if tagged else None
+        result = func(*args, **kwargs)
+        self.safely(self._after, func, name, args, kwargs, operands, op, result)
+        self.tell("after_op", name, operands, result)
+        return result
+
+    def _before(self, func: Any, name: str, args: Any, kwargs: Any, operands: Any) -> Op | None:
+        followed = [tensor for tensor in operands if isinstance(tag_of(tensor), Node)]
+        if followed and not torch.compiler.is_compiling():
+            for tensor in followed:
+                self._meet(tensor, tag_of(tensor))
+            if self.training and not self.surveying:
+                return None  # from here on the real gradient tells
+        return tape.begin(func, name, args, kwargs, operands, self.training) if followed else None
+
+    def _after(
+        self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, op: Any, result: Any
+    ) -> None:
+        if op is not None:
+            if pairs := tape.finish(op, args, result, operands):
+                if pairs[0][1].scalar and not all([node.scalar for node in op.inputs]):
+                    op.site = self._site()
+                self.note(op)
+            for tensor, node in pairs:
+                self.tag(tensor, node)
+        elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)) is not None:
+            self._note_lookup(lookup, result)
+        elif name in ops.PROJECTIONS:
+            self._note_head(name, operands, result)
+        elif operands and is_ids(operands[0]):
+            self._follow_ids(name, args, operands[0], result)
+        elif operands:
+            self._follow_logits(func, name, args, kwargs, operands, result)
+
+    def _note_lookup(self, lookup: Lookup, vectors: Tensor) -> None:
+        lookup.ids = full_tensor(lookup.ids).clone()
+        if not torch.compiler.is_compiling():
+            if self.in_backward:
+                return
+            if self.surveying:
+                self.networks.table_sizes.add(lookup.size)
+                self.networks.name_of(lookup.table)
+        self.note(lookup)
+        self.tell("on_lookup", lookup, vectors)
+
+    def _is_vocabulary_wide(self, width: int) -> bool:
+        if torch.compiler.is_compiling():
+            return any([width == known for known in self.head_widths])
+        return self.networks.could_be_head(width)
+
+    def _note_head(self, name: str, operands: list[Tensor], result: Tensor) -> None:
+        if result.ndim == 0 or not self._is_vocabulary_wide(result.shape[-1]):
+            return
+        if (weight := trail.weight_of(name, operands, result.shape[-1])) is not None:
+            self.tag(result, Trail(weight, name == "linear", result.shape[-1], list(result.shape)))
+            if not torch.compiler.is_compiling():
+                self.networks.name_of(weight)
+            if result.requires_grad or not self.training:
+                self.note(weight)
+
+    def _follow_ids(self, name: str, args: Any, ids: Tensor, result: Any) -> None:
+        if torch.compiler.is_compiling() or not isinstance(result, Tensor) or not is_ids(result):
+            return None
+        where, tag = args[1] if len(args) > 1 else None, tag_of(ids)
+        if name in ("getitem", "masked_select", "index_select") and not isinstance(tag, Pick):
+            where = args[-1] if name == "index_select" and args else where
+            if isinstance(where, Tensor) and where.dtype == torch.bool:
+                mask = where.reshape(*where.shape, *[1] * (ids.ndim - where.ndim))
+                if all(a in (1, b) for a, b in zip(mask.shape, ids.shape, strict=False)):
+                    return self.tag(result, Pick(mask.expand(ids.shape).clone(), ids.numel()))
+            elif isinstance(where, Tensor) and where.ndim == ids.ndim == 1 and is_ids(where):
+                return self.tag(
+                    result, Pick(where.to(ids.device, torch.int64, copy=True), len(ids))
+                )
+        if tag is FROM_THE_BATCH or (isinstance(tag, Pick) and name in ops.RELABELS):
+            self.tag(result, tag)
+        return None
+
+    def _follow_logits(
+        self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, result: Any
+    ) -> None:
+        scores = operands[0]
+        if name == "log_softmax" and tag_of(scores) is None and scores.ndim:
+            if not self._is_vocabulary_wide(scores.shape[-1]):
+                return
+            self.tag(scores, Trail(None, False, scores.shape[-1], None))  # from a head not seen
+        if not any([isinstance(tag_of(tensor), Trail) for tensor in operands]):
+            return
+        way = tag_of(scores)
+        if isinstance(way, Trail) and name == "logsumexp":
+            if result.numel() * way.classes == scores.numel() and result.dtype in FULL_PRECISION:
+                way.log_sum, way.normaliser = result.detach().clone(), ops.Tag()
+                self.tag(result, way.normaliser)
+        elif isinstance(way, Trail) and name in by_hand.PICKS and args and args[0] is scores:
+            picked = by_hand.picked_targets(name, args, kwargs, way.classes)
+            if picked is not None:
+                self._note_picked(scores, way, *picked, result, ordered=name != "getitem")
+                return
+        for tensor, new in trail.follow(func, name, args, kwargs, operands, result):
+            self.tag(tensor, new)
+
+    def _note_picked(
+        self, scores: Tensor, way: Trail, ids: Tensor, axis: int, result: Tensor, ordered: bool
+    ) -> None:
+        if self.wants(result):
+            call = by_hand.read(scores, way, ids, axis, result, ordered)
+            self._need_logits(way, scores)
+            logits = -scores if call.sign > 0 and self._is_observed() else scores
+            self.add(call, result, Logits(logits.movedim(axis, -1)), scores, ids)
+
+    def _see_loss(self, func: Callable, name: str, args: Any, kwargs: Any) -> Any:
+        loss = self.safely(Loss.of, name, args, kwargs)
+        if loss is None:
+            return func(*args, **kwargs)
+        if loss.head is not None and kwargs.get("options") is None and loss.given.ndim == 2:
+            return losses.unfused(self.see, loss)
+        log_probs = None
+        if not self.training and self.safely(loss.can_run_in_halves):
+            result, log_probs = loss.run_in_halves()
+        elif loss.head is not None and not torch.compiler.is_compiling():
+            self.paused = True  # it applies a Function of its own, which is the same loss
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                self.paused = False
+        else:
+            result = func(*args, **kwargs)
+        self.safely(self._note_loss, loss, result, log_probs)
+        return result
+
+    def _note_loss(self, loss: Loss, result: Tensor, log_probs: Tensor | None) -> None:
+        if not self.wants(result):
+            return
+        rows = (loss.head is not None or not torch.compiler.is_compiling()) and self.wants_rows
+        call = loss.read(result, log_probs, self.training, rows)
+        way = tag_of(loss.given)
+        is_altered = isinstance(way, Trail) and way.holds == trail.ALTERED
+        is_rounded = isinstance(way, Trail) and way.rounded_from is not None
+        if loss.takes_log_probs and (is_altered or is_rounded):
+            self._need_logits(way, loss.given)
+        self.add(call, result, loss.logits, loss.given, loss.targets)
+
+    def _need_logits(self, way: Trail, logits: Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            self.needs.head_widths |= {way.classes}
+            self.needs.every_op |= not (way.by_linear and can_be_followed(logits))
+
+    # Notes
+
+    def wants(self, result: Tensor) -> bool:
+        """Whether this loss could count. In training one with no gradient is only logged."""
+        if torch.compiler.is_compiling() or not self.training or result.requires_grad:
+            return True
+        self.may_recompute |= self.inside_functions > 0  # a reentrant checkpoint will run it again
+        return self.surveying and not self.inside_functions
+
+    def add(
+        self, call: Call, result: Tensor | None, logits: Logits | None, given: Any, targets: Any
+    ) -> None:
+        """Note a loss whose `result` came from the tensors `given` and `targets`."""
+        compiling, way = torch.compiler.is_compiling(), tag_of(given)
+        if isinstance(way, Trail) and way.classes == call.classes:
+            call.head, call.trail = way.head, way.bare()
+        if isinstance(pick := tag_of(targets), Pick) and targets.numel() == call.targets.shape[0]:
+            call.pick = pick
+            self.needs.picks = True
+            if not compiling:
+                self.needs.every_op |= not can_be_followed(targets)
+        if result is not None:
+            call.site, call.node = self._site(), Node(result.ndim == 0, compiling)
+            taped = (compiling or self.surveying) if self.training else result.ndim > 0
+            if taped:
+                call.node.value = full_tensor(result.detach()).clone()
+                self.tag(result, call.node)
+            if not compiling:
+                self._meet(result, call.node, always=True)
+        self.note(call)
+        self.tell("on_call", call, logits, result)
+
+    def note(self, note: Any) -> None:
+        self.last = Link(note, self.last)
+
+    def tag(self, tensor: Tensor, tag: Hashable) -> None:
+        setattr(tensor, TAG, tag)
+        if not torch.compiler.is_compiling():
+            self._tagged.append(weakref.ref(tensor))
+            if self.follow is not None:
+                self.follow(tensor)
+            elif isinstance(tag, Node) and not self.training:
+                self.needs.every_op |= not can_be_followed(tensor)
+
+    def _is_observed(self) -> bool:
+        return not torch.compiler.is_compiling() and self.observer is not None
+
+    def _site(self) -> int:
+        return traced_site() if torch.compiler.is_compiling() else call_site(self.outermost)
+
+    def _meet(self, tensor: Tensor, node: Node, always: bool = False) -> None:
+        """Have autograd report the gradient of a loss, or of what a compiled graph made of one."""
+        if node.hooked or not (always or node.traced):
+            return
+        node.hooked = True
+        if node.traced:
+            self._tagged.append(weakref.ref(tensor))
+        source, viewed = tensor, viewed_tensor(tensor)
+        # Writing over a view takes the view's own node out of the graph, so its base is hooked.
+        if viewed is not None and viewed.grad_fn is not None and viewed.numel() == tensor.numel():
+            source = viewed if viewed.is_contiguous() and tensor.is_contiguous() else tensor
+        if self.training and source.grad_fn is not None:
+            source.grad_fn.register_prehook(partial(self._on_gradient, node, source.output_nr))
+
+    @never_compiled_alone
+    def _on_gradient(self, node: Node, output: int, gradients: tuple[Tensor | None, ...]) -> None:
+        if (gradient := gradients[output]) is not None:
+            self.safely(self._keep_gradient, node, gradient)
+
+    def _keep_gradient(self, node: Node, gradient: Tensor) -> None:
+        gradient = full_tensor(gradient.detach())
+        if not self.in_backward:
+            self._stray_gradients[node] = gradient.clone()
+        else:
+            node.gradient = gradient.clone() if node.gradient is None else node.gradient + gradient
+
+
+def lookup_of(name: str, args: Any, kwargs: dict[str, Any]) -> Lookup | None:
+    """For one of `LOOKUPS`: its ids and table, unless it is some other use of indexing."""
+    if name == "one_hot":
+        size = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+        return Lookup(args[0], size, None, False) if args and size > 0 else None
+    if len(args) < 2:
+        return None
+    if name == "embedding":  # `F.embedding` and `torch.embedding` take them in opposite orders
+        ids, table = (args[1], args[0]) if args[0].is_floating_point() else args[:2]
+        return Lookup(ids, table.shape[0], table)
+    table, ids = args[0], args[-1]
+    by_rows = len(args) == 2 or (isinstance(args[1], int) and args[1] == 0)
+    is_table = isinstance(table, nn.Parameter) and table.ndim == 2
+    if is_table and by_rows and isinstance(ids, Tensor) and is_ids(ids):
+        return Lookup(ids, table.shape[0], table, False)
+    return None
+
+
+def can_be_followed(tensor: Tensor) -> bool:
+    """A subclass of the user's, such as a DTensor, cannot be made to report its own ops."""
+    return type(tensor) is Tensor or hasattr(type(tensor), "follows_ops")
+
+
+def untag(tensor: Tensor) -> None:
+    vars(tensor).pop(TAG, None)
+    if hasattr(type(tensor), "follows_ops"):
+        tensor.__class__ = Tensor
+
+
+def _without_tag(func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Pickle or copy a tensor as it would be without us."""
+    tensor, kind, tag = args[0], type(args[0]), tag_of(args[0])
+    untag(tensor)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        if tag is not None:
+            tensor.__class__ = kind
+            setattr(tensor, TAG, tag)

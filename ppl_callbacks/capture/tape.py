@@ -1,0 +1,203 @@
+"""Following per-token losses to their sum, to learn which tokens the sum keeps.
+
+In eager training, autograd's own gradient says so. Evaluation has no gradient, and a compiled graph
+hides it. There the few small ops between the losses and the sum are noted on a tape, which is
+replayed later with autograd on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl_callbacks.capture import ops
+from ppl_callbacks.capture.ops import Tag, tag_of
+from ppl_callbacks.upstream.torch import viewed_tensor
+
+SUMS = {"sum", "mean", "nansum", "nanmean"}
+SCALAR_ARITHMETIC = {
+    "add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "div", "truediv",
+    "itruediv", "true_divide", "neg", "where", "stack", "nan_to_num",
+}  # fmt: skip
+# Ops that draw no random number, and whose gradient tells which inputs they keep.
+REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
+    "multiply", "divide", "rtruediv", "rdiv", "pow", "square", "sqrt", "exp", "expm1", "log",
+    "log1p", "abs", "clamp", "clip", "clamp_min", "clamp_max", "minimum", "maximum", "relu",
+    "sigmoid", "log_sigmoid", "logsigmoid", "softplus", "tanh", "masked_fill", "masked_select",
+    "masked_scatter", "setitem", "copy", "zero", "fill", "index_fill", "index_put", "index_add",
+    "scatter", "scatter_add", "gather", "take", "take_along_dim", "dot", "inner", "matmul", "mm",
+    "mv", "bmm", "einsum", "pad", "expand", "expand_as", "cumsum", "tril", "triu", "topk", "sort",
+    "pack_padded_sequence",
+}  # fmt: skip
+# Ops whose result describes the losses, and is nobody's loss.
+STATISTICS = {
+    "max", "min", "amax", "amin", "aminmax", "median", "quantile", "std", "var", "histc", "norm",
+}  # fmt: skip
+DETACHES = ("detach", "data")
+MAX_CONSTANT_CELLS = 1 << 24  # anything larger is not a mask of tokens
+
+
+@dataclass(eq=False)
+class Node(Tag):
+    """Stands for a tensor that is a loss's result, or was made from one."""
+
+    scalar: bool
+    traced: bool = False  # made inside a compiled graph
+    value: Tensor | None = None  # a copy, kept only for the loss's own result
+    gradient: Tensor | None = None  # from the user's backward pass
+    hooked: bool = False
+
+
+@dataclass(eq=False)
+class Op:
+    """An op, with a `Node` for each followed operand and a copy of every other tensor."""
+
+    function: int | None  # None if it cannot be replayed
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Node]
+    outputs: list[Node | None]
+    in_place: bool = False
+    detaches: bool = False
+    site: int | None = None  # of an op that makes a scalar from per-token values
+
+
+def begin(
+    func: Callable, name: str, args: Any, kwargs: Any, operands: list[Tensor], training: bool
+) -> Op | None:
+    """Note an op before it runs, since it may write over its operands. None if it is no matter."""
+    nodes = [tag for tag in map(tag_of, operands) if isinstance(tag, Node)]
+    borrows_shape = name in ops.RELABELS and not isinstance(tag_of(operands[0]), Node)
+    if name in STATISTICS or borrows_shape:
+        return None
+    only_scalars = all([node.scalar for node in nodes])
+    if only_scalars and not training and name not in SCALAR_ARITHMETIC:
+        return None  # it is being logged
+    in_place = ops.writes_in_place(func)
+    known = name in REPLAYABLE and "out" not in kwargs
+    if in_place and not isinstance(tag_of(args[0]), Node) and not torch.compiler.is_compiling():
+        known = known and viewed_tensor(args[0]) is None  # else it fills a buffer that we missed
+    if not known or max([tensor.numel() for tensor in operands]) > MAX_CONSTANT_CELLS:
+        return Op(None, name, [], {}, nodes, [], in_place)
+    kept = {key: _kept(value) for key, value in kwargs.items()}
+    return Op(ops.number_of(func), name, [_kept(x) for x in args], kept, nodes, [], in_place)
+
+
+def finish(op: Op, args: Any, result: Any, operands: list[Tensor]) -> list[tuple[Tensor, Node]]:
+    """Give the op's floating-point results their nodes, and return the pairs."""
+    traced, pairs = torch.compiler.is_compiling(), []
+    outputs: list[Node | None] = []
+    for tensor in [args[0]] if op.in_place else ops.results_of(result):
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            pairs.append((tensor, Node(tensor.ndim == 0, traced)))
+            outputs.append(pairs[-1][1])
+        else:
+            outputs.append(None)
+    op.outputs = outputs  # a new list: Dynamo cannot rebuild one that grew after `Op` was made
+    if pairs:
+        had_gradient = any([tensor.requires_grad for tensor in operands])
+        op.detaches = op.name in DETACHES or (had_gradient and not pairs[0][0].requires_grad)
+    if op.function is not None and op.name in ("getitem", "masked_select") and pairs:
+        op.kwargs["result_shape"] = list(result.shape)
+    return pairs
+
+
+def _kept(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        tag = tag_of(value)
+        return tag if isinstance(tag, Node) else value.detach().clone()
+    if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
+        items = [_kept(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+class Unfollowed(Exception):
+    """The way from a loss to its sum leads through an op that cannot be replayed."""
+
+
+def leading_to(tape: Sequence[Op], ends: Sequence[Node]) -> list[Op]:
+    """The ops that the `ends` may depend on. An in-place op counts, since views share memory."""
+    needed, kept = set(ends), []
+    for op in reversed(tape):
+        writes_tokens = op.in_place and not all(node.scalar for node in op.outputs if node)
+        if writes_tokens or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
+
+
+class Replay:
+    """The tape run again under autograd, up to `ends`. Use it outside inference mode."""
+
+    def __init__(self, tape: Sequence[Op], ends: Sequence[Node]) -> None:
+        self.values: dict[Node, Tensor] = {}
+        self.leaves: dict[Node, Tensor] = {}
+        self._detached: set[Node] = set()
+        for op in leading_to(tape, ends):
+            if op.function is None:
+                raise Unfollowed
+            try:
+                self._run(op, ops.function(op.function))
+            except (RuntimeError, IndexError) as error:  # such as a view of other strides
+                raise Unfollowed from error
+        for node in ends:
+            self._value(node)
+
+    def _value(self, node: Node) -> Tensor:
+        if node not in self.values:
+            if node.value is None:
+                raise Unfollowed
+            self.leaves[node] = node.value.clone().requires_grad_()
+            self.values[node] = self.leaves[node].clone()  # a leaf cannot be written over
+        return self.values[node]
+
+    def _run(self, op: Op, func: Callable) -> None:
+        # Evaluation often sums detached losses, so those are followed too. Beside live ones they
+        # are constants, as a focal weight is.
+        all_detached = self._detached.issuperset(op.inputs)
+
+        def real(value: Any) -> Any:
+            if isinstance(value, Node):
+                constant = value in self._detached and not all_detached
+                return self._value(value).detach() if constant else self._value(value)
+            if isinstance(value, Tensor):
+                return value.clone() if op.in_place or value.is_inference() else value
+            return type(value)(map(real, value)) if type(value) in (list, tuple) else value
+
+        args, kwargs = real(op.args), {key: real(value) for key, value in op.kwargs.items()}
+        shape = kwargs.pop("result_shape", None)
+        if op.name in DETACHES:
+            result = args[0]
+        elif shape and isinstance(mask := args[-1], Tensor) and mask.dtype == torch.bool:
+            result = _selected(args[0], mask, shape, op.name)
+        else:
+            result = func(*args, **kwargs)
+        results = args[:1] if op.in_place else ops.results_of(result)
+        for node, value in zip(op.outputs, results, strict=True):
+            if node is not None:
+                self.values[node] = value
+                if op.detaches or all_detached:
+                    self._detached.add(node)
+
+
+def _selected(values: Tensor, mask: Tensor, shape: list[int], name: str) -> Tensor:
+    """`values[mask]` with no host sync, since the user's own call has shown how many there are."""
+    if name == "masked_select":
+        values, mask = torch.broadcast_tensors(values, mask)
+    chosen = mask.flatten().logical_not().byte().argsort(stable=True)[: shape[0]]
+    return values.reshape(-1, *shape[1:]).index_select(0, chosen.to(values.device))
+
+
+def gradients(pairs: Sequence[tuple[Tensor, Tensor]], wanted: Sequence[Tensor]) -> list[Any]:
+    """The gradient of each wanted tensor or None, given (tensor, its gradient) pairs."""
+    pairs = [(tensor, seed) for tensor, seed in pairs if tensor.requires_grad]
+    if not pairs or not wanted:
+        return [None] * len(wanted)
+    ends, seeds = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(ends, wanted, seeds, retain_graph=True, allow_unused=True))

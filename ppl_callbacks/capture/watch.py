@@ -1,0 +1,274 @@
+"""The two ways in which a step's ops reach the recorder. Both are undone when the step ends.
+
+A torch function mode sees every op, and is the only thing that a compiled graph will run. But it
+slows a small eager model by a quarter. So once a survey under the mode has shown what matters,
+eager steps replace just the few functions that do, and follow tagged tensors by their class.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ppl_callbacks.capture import ops
+from ppl_callbacks.capture.functions import Functions
+from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
+from ppl_callbacks.upstream.dynamo import (
+    loss_module_shortcut,
+    may_take_notes,
+    never_compiled_alone,
+    without_shortcut,
+)
+from ppl_callbacks.upstream.torch import (
+    FUNCTION_BASE,
+    LOSS_FUNCTIONS,
+    in_backward,
+    is_unwatched,
+    without_subclasses,
+)
+
+_ABSENT = object()
+_SEEN_WHERE_REPLACED = {*ops.LOSSES, "linear_cross_entropy", "embedding", "linear"}
+
+_open: dict[int, Watch] = {}  # by thread
+_lock = threading.Lock()
+latest: Recorder | None = None  # for compiled code, which cannot ask for its thread
+
+
+def current() -> Watch | None:
+    """The watch of this thread's step. A backward pass on a GPU runs in a thread of its own."""
+    watch = _open.get(threading.get_ident())
+    if watch is None and _open and in_backward():
+        watch = next((w for w in list(_open.values()) if w.recorder.in_backward), None)
+    return None if watch is None or watch.recorder.paused or is_unwatched() else watch
+
+
+class Replacement:
+    """One function of torch's, replaced while any thread's step needs that."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        self._users = 0
+        self._theirs: Any = None
+        self._ours: Any = None
+
+    def put_in(self) -> None:
+        self._users += 1
+        if self._users == 1:
+            theirs = vars(self._owner).get(self._name, _ABSENT)
+            if theirs is not self._theirs and theirs is not self._ours:
+                self._theirs, self._ours = theirs, self._make(theirs)
+            setattr(self._owner, self._name, self._ours)
+
+    def take_out(self) -> None:
+        self._users -= 1
+        if self._users == 0 and vars(self._owner).get(self._name) is self._ours:
+            if self._theirs is _ABSENT:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._theirs)
+
+
+def _seen(original: Callable) -> Callable:
+    @never_compiled_alone
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            may_take_notes()  # which counts the trace, so that later steps use the mode
+        elif (watch := current()) is not None and watch.replaces:
+            return watch.recorder.see(original, args, kwargs)
+        return original(*args, **kwargs)
+
+    return replaced
+
+
+def _seen_if_wide(original: Callable) -> Callable:
+    seen = _seen(original)
+
+    @never_compiled_alone
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        wide = latest is not None and weight.shape[0] in latest.needs.head_widths
+        return (seen if wide else original)(input, weight, bias)
+
+    return linear
+
+
+def _seen_if_chunked(original: Callable) -> Callable:
+    seen = _seen(original)  # with no options it calls `cross_entropy`, which is seen anyway
+    return lambda *args, **kwargs: (seen if kwargs.get("options") else original)(*args, **kwargs)
+
+
+def _apply(theirs: Any) -> Any:
+    @never_compiled_alone
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        inherited = super(FUNCTION_BASE, function).apply
+        original = inherited if theirs is _ABSENT else theirs.__get__(None, function)
+        if torch.compiler.is_compiling() or (watch := current()) is None:
+            return original(*args, **kwargs)
+        return watch.functions.apply(function, original, args, kwargs)
+
+    return classmethod(apply)
+
+
+def _backward(original: Callable) -> Callable:
+    @never_compiled_alone
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        watch = None if torch.compiler.is_compiling() else _open.get(threading.get_ident())
+        if watch is None or watch.recorder.in_backward:
+            return original(tensors, *args, **kwargs)
+        return watch.backward(lambda: original(tensors, *args, **kwargs), tensors)
+
+    return backward
+
+
+APPLY = Replacement(FUNCTION_BASE, "apply", _apply)
+BACKWARD = Replacement(torch.autograd, "backward", _backward)
+LINEAR = Replacement(F, "linear", _seen_if_wide)
+LOSSES = [
+    Replacement(LOSS_FUNCTIONS, name, _seen) for name in ("cross_entropy_loss", "nll_loss_nd")
+]
+EAGER = [*LOSSES, Replacement(torch, "embedding", _seen)]
+if LINEAR_CROSS_ENTROPY is not None:
+    EAGER.append(Replacement(F, "linear_cross_entropy", _seen_if_chunked))
+
+
+@cache
+def _for_dynamo(shortcut: tuple[Any, str] | None) -> list[Replacement]:
+    return [Replacement(*shortcut, lambda _: without_shortcut)] if shortcut else []
+
+
+class Followed(Tensor):
+    """The class of a tagged tensor until its step ends, so that the ops on it are seen."""
+
+    follows_ops = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = ops.name_of(func)
+        others = len(types) > 1 and any(kind not in (cls, nn.Parameter, Tensor) for kind in types)
+        if others or name in ("backward", "grad", "repr"):  # these must meet a plain tensor
+            return _as_plain(func, args, kwargs)
+        with without_subclasses():
+            unseen = name in ops.SHAPE_ONLY or name in _SEEN_WHERE_REPLACED
+            if unseen or torch.compiler.is_compiling() or (watch := current()) is None:
+                return func(*args, **kwargs)
+            return watch.recorder.see(func, args, kwargs)
+
+
+def _as_plain(func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+    leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+    followed: list[Tensor] = [x for x in leaves if type(x) is Followed]
+    for tensor in followed:
+        tensor.__class__ = Tensor
+    try:
+        watch = current()
+        return watch.recorder.see(func, args, kwargs) if watch else func(*args, **kwargs)
+    finally:
+        for tensor in followed:
+            tensor.__class__ = Followed if hasattr(tensor, ops.TAG) else Tensor
+
+
+def _follow(tensor: Tensor) -> None:
+    if type(tensor) is Tensor:
+        tensor.__class__ = Followed
+
+
+class Mode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    @never_compiled_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.see(func, args, kwargs or {})
+
+
+class Watch:
+    """Shows one step after another to a recorder."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.functions = recorder, Functions(recorder)
+        self.replaces = False  # whether the replaced functions report
+        self._mode, self._mode_is_on = Mode(recorder), False
+        self._in: list[Replacement] = []
+        self._thread = 0
+        self._hidden: Watch | None = None
+
+    def start(self, every_op: bool) -> None:
+        global latest
+        recorder = self.recorder
+        wanted = [APPLY, BACKWARD] if recorder.training else [APPLY]
+        if every_op:
+            wanted += _for_dynamo(loss_module_shortcut())
+        else:
+            wanted += [*EAGER, LINEAR] if recorder.needs.head_widths else EAGER
+        self._thread = threading.get_ident()
+        self._hidden = _open.get(self._thread)  # a run inside another run's step
+        _open[self._thread], latest = self, recorder
+        self._put_in(wanted)
+        recorder.follow = None if every_op else _follow
+        self.replaces, self._mode_is_on, recorder.paused = not every_op, every_op, False
+        if every_op:
+            self._mode.__enter__()
+
+    def stop_seeing(self) -> None:
+        """Take no more notes, but still learn from the backward pass."""
+        self.recorder.paused = True
+        if self._mode_is_on:
+            self._mode_is_on = False
+            _leave(self._mode)
+
+    def stop(self) -> None:
+        global latest
+        self.stop_seeing()
+        with _lock:
+            while self._in:
+                self._in.pop().take_out()
+        if _open.get(self._thread) is self:
+            del _open[self._thread]
+            if self._hidden is not None:
+                _open[self._thread] = self._hidden
+        hidden, self._hidden = self._hidden, None
+        latest = None if hidden is None else hidden.recorder
+
+    def backward(self, run: Callable[[], Any], tensors: Any) -> Any:
+        """Run a backward pass. A loss in a reentrant checkpoint gets its gradient only in there."""
+        recorder = self.recorder
+        losses = [x for x in ops.results_of(tensors) if isinstance(x, Tensor)]
+        for loss in losses:
+            recorder.safely(recorder.mark_root, loss)
+        if losses and not recorder.inside_functions:
+            recorder.tell("before_backward", losses[0])
+        if recorder.may_recompute:
+            self._put_in(LOSSES)
+        before = (recorder.paused, self.replaces)
+        recorder.paused, self.replaces = not recorder.may_recompute, True
+        recorder.in_backward = recorder.ran_backward = True
+        try:
+            return run()
+        finally:
+            (recorder.paused, self.replaces), recorder.in_backward = before, False
+
+    def _put_in(self, replacements: list[Replacement]) -> None:
+        with _lock:
+            for replacement in replacements:
+                replacement.put_in()
+                self._in.append(replacement)
+
+
+def _leave(mode: Mode) -> None:
+    """Take our mode off the stack, also from under one that the user entered later."""
+    above = []
+    while torch._C._len_torch_function_stack():
+        if (top := torch._C._pop_torch_function_stack()) is mode:
+            break
+        above.append(top)
+    for other in reversed(above):
+        torch._C._push_on_torch_function_stack(other)

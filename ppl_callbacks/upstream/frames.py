@@ -1,0 +1,108 @@
+"""What Python's call stack tells about the code that called us."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import os
+import sys
+from itertools import islice
+from types import CodeType, FrameType
+
+import torch
+
+MAX_SITE_FRAMES = 12  # enough to get from a loss, through transformers and PEFT, to the step
+STEP_METHODS = {"training_step", "validation_step", "test_step", "prediction_step"}
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS)
+_places: dict[tuple[int, int], tuple[CodeType, int | None]] = {}  # keeps each id(code) in use
+_site_numbers: dict[tuple[int, ...], int] = {}
+_sites: list[tuple[int, ...]] = []
+
+
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARIES)
+
+
+def call_site(outermost: FrameType | None) -> int:
+    """A number for the chain of calls from the step to here, without torch's frames and ours."""
+    places: list[int] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and len(places) < MAX_SITE_FRAMES:
+        key = (id(frame.f_code), frame.f_lasti)
+        _, place = _places.get(key) or _places.setdefault(key, _place(frame))
+        if place is not None:
+            places.append(place)
+        is_step = frame is outermost or frame.f_code.co_name in STEP_METHODS
+        frame = None if is_step else frame.f_back
+    return intern_site(tuple(places))
+
+
+def intern_site(places: tuple[int, ...]) -> int:
+    if places not in _site_numbers:
+        _site_numbers[places] = len(_sites)
+        _sites.append(places)
+    return _site_numbers[places]
+
+
+def shares_code(site: int, other: int) -> bool:
+    """Whether `other` runs through every function of `site` but its outermost, the step itself."""
+    ours, theirs = _sites[site], _sites[other]
+    shared = max(1, len(ours) - 1)
+    return ours[:shared] == theirs[:shared]
+
+
+def _place(frame: FrameType) -> tuple[CodeType, int | None]:
+    code = frame.f_code
+    if is_library(code.co_filename):
+        return code, None
+    # Lines and columns, since the instruction's offset moves as Python specialises the call.
+    position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+    return code, hash((code.co_filename, position))
+
+
+def in_traced_graph() -> bool:
+    """Whether the op in hand comes from a graph that Dynamo's eager backend is running.
+
+    Our notes on such an op are in the graph already.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith("<eval_with_key>")
+
+
+def loop_frame() -> FrameType | None:
+    """From inside a generator of ours: the frame whose `for` loop draws on it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (
+        frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_filename.startswith(_OURS)
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def left_loop_on_purpose() -> bool:
+    """From inside a generator that is being closed: whether by `break` or `return`.
+
+    An exception closes it in the same way, but the loop's frame then stands at what raised.
+    """
+    if (frame := loop_frame()) is None:
+        return False
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+
+
+def in_signal_handler() -> bool:
+    """Whether a signal handler called us. Python hands one the frame that it interrupted."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_back is not None:
+        if frame.f_code.co_argcount or frame.f_code.co_flags & inspect.CO_VARARGS:
+            names = inspect.getargvalues(frame)
+            given = [names.locals.get(name) for name in names.args]
+            given += names.locals.get(names.varargs, ()) if names.varargs else ()
+            if any(value is frame.f_back for value in given):
+                return True
+        frame = frame.f_back
+    return False

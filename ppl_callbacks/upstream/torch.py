@@ -1,0 +1,85 @@
+"""Private names of eager torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Our own tensor work runs under this, so that no function mode sees it: not ours, and not the one
+# behind `torch.set_default_device`.
+unwatched: Any = torch._C.DisableTorchFunction
+watched_again: Any = torch._C._EnableTorchFunction
+without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+
+LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction  # every `apply` passes here
+
+HOOK_KEY = -1  # torch numbers its hooks from 0
+MAX_HOPS = 6  # from a smoothed and weighted loss back to its log_softmax
+
+
+def in_vmap_or_grad() -> bool:
+    """Whether a `torch.func` transform is running. Its tensors cannot be used outside it."""
+    return torch._C._are_functorch_transforms_active()
+
+
+is_unwatched: Any = torch._C._is_torch_function_all_disabled
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True under checkpointing or offloading, where reading a saved tensor has side effects."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch_modes() -> Any:
+    """Hide our matrix products from selective checkpointing, which would cache them as its own."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def saved_log_probs(loss: Tensor) -> Tensor | None:
+    """The log-probabilities that a `cross_entropy` result keeps for its backward pass."""
+    node: Any = loss.grad_fn
+    for _ in range(MAX_HOPS):
+        if node is None or has_saved_tensor_hooks():
+            break
+        if type(node).__name__ == "LogSoftmaxBackward0":
+            return node._saved_result.detach()
+        node = node.next_functions[0][0]
+    return None
+
+
+def add_pre_hook(module: Any, hook: Any) -> None:
+    """Add the first forward pre-hook, under the same key each time, since Dynamo guards on that."""
+    module._forward_pre_hooks[HOOK_KEY] = hook
+    module._forward_pre_hooks.move_to_end(HOOK_KEY, last=False)
+    module._forward_pre_hooks_with_kwargs[HOOK_KEY] = True
+
+
+def remove_pre_hook(module: Any) -> None:
+    module._forward_pre_hooks.pop(HOOK_KEY, None)
+    module._forward_pre_hooks_with_kwargs.pop(HOOK_KEY, None)
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_key(tensor: Tensor) -> Any:
+    """An object that a tensor shares with its views, and that lives as long as their memory."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether transformers filled this parameter from a checkpoint."""
+    return getattr(parameter, "_is_hf_initialized", False)
