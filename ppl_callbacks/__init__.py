@@ -11,10 +11,12 @@ from ppl_callbacks.totals import Totals
 
 if TYPE_CHECKING:
     from ppl_callbacks.callbacks import PerplexityAlarms, PerplexityMonitor, StepZeroCheck
+    from ppl_callbacks.hosts.loop import Loop
     from ppl_callbacks.metric import Perplexity
 
 __all__ = [
     "Finding",
+    "Loop",
     "NGramModel",
     "Perplexity",
     "PerplexityAlarms",
@@ -33,6 +35,7 @@ _LOADED_ON_USE = {
     "PerplexityAlarms": "callbacks",
     "PerplexityMonitor": "callbacks",
     "StepZeroCheck": "callbacks",
+    "Loop": "hosts.loop",
 }
 
 

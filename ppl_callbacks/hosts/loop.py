@@ -1,0 +1,320 @@
+"""`Loop`: the callbacks in a training loop of your own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from ppl_callbacks.capture.watch import Replacement
+from ppl_callbacks.distributed import Ranks
+from ppl_callbacks.feature import Feature, Moment, Scaling, Setting
+from ppl_callbacks.findings import Finding
+from ppl_callbacks.hosts import common
+from ppl_callbacks.hosts.repeats import repeats_in
+from ppl_callbacks.output.console import say, show_figures
+from ppl_callbacks.output.results import Output
+from ppl_callbacks.output.wandb import WandbSink
+from ppl_callbacks.run import Run
+from ppl_callbacks.tally.training import Place
+from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_frame
+
+T = TypeVar("T")
+
+
+class Batches(Generic[T]):
+    """What `Loop.train` returns. Each `for` over it owns its generator, so `break` closes that."""
+
+    def __init__(self, batches: Iterable[T], iterate: Callable[[], Iterator[T]]) -> None:
+        self._batches, self._iterate = batches, iterate
+
+    def __iter__(self) -> Iterator[T]:
+        return self._iterate()
+
+    def __next__(self) -> T:
+        return next(self._iterator)
+
+    @cached_property
+    def _iterator(self) -> Iterator[T]:
+        return self._iterate()
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+
+class Loop:
+    """Runs the callbacks in plain PyTorch, Fabric or Accelerate. Wrap your batches, as with tqdm.
+
+    >>> loop = Loop(model, optimizer)  # doctest: +SKIP
+    >>> for batch in loop.train(train_loader):  # doctest: +SKIP
+    ...     ...  # forward, backward and optimizer.step(), as before
+
+    Args:
+        model: The model as you call it, wrapped or not.
+        optimizer: Its optimizer, or a list of them, or None if you only evaluate.
+        callbacks: By default all three.
+        log: Gets `(figures, step)` for each point. By default they go to the active W&B run, or
+            else to the terminal.
+        log_every_n_steps: Optimizer steps between training points.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *callbacks: Feature,
+        log: Callable[[dict[str, float], int], Any] | None = None,
+        log_every_n_steps: int = 50,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Expected the model first, but got a {type(model).__name__}.")
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        self._optimizers = [common.inner_optimizer(x) for x in given if x is not None]
+        if not all(hasattr(x, "param_groups") for x in self._optimizers):
+            raise TypeError(f"Expected an optimizer, a list of them or None, not {optimizer!r}.")
+        if not isinstance(log_every_n_steps, int) or log_every_n_steps < 1:
+            raise ValueError(f"log_every_n_steps must be 1 or more, not {log_every_n_steps!r}.")
+        self.callbacks = common.distinct(callbacks or common.all_three())
+        self.figures: dict[str, float] = {}  # the latest value of each key
+        self.updates = 0  # optimizer steps so far
+        self._model, self._log, self._every = model, log, log_every_n_steps
+        self._epoch = self._index = 0  # of the next training batch
+        self._started = self._resumed = self._validated = False
+        self._open: tuple[Any, int | None] | None = (
+            None  # the batch in hand, and its epoch's length
+        )
+        self._stepped = self._should_stop = self._is_reopened = False
+        self._logged_at, self._loss_scale = 0, 1.0
+
+    def train(self, batches: Iterable[T]) -> Batches[T]:
+        """The same batches. Each call is an epoch, and ends with a point."""
+        return Batches(batches, lambda: self._train(batches))
+
+    def validate(self, batches: Iterable[T], name: str = "") -> Batches[T]:
+        """The same batches, as one validation pass. A `name` gives keys `val/{name}/...`."""
+        return Batches(batches, lambda: self._evaluate("val", batches, name))
+
+    def test(self, batches: Iterable[T], name: str = "") -> Batches[T]:
+        """As `validate`, under `test/`."""
+        return Batches(batches, lambda: self._evaluate("test", batches, name))
+
+    def flush(self) -> None:
+        """Bring all ranks' batches into `state_dict`. Call it on every rank, before one saves."""
+        self._finish_batch_so_far()
+        self._run.pool("checkpoint")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only numbers, strings, lists and tensors. It waits for no other rank."""
+        self._finish_batch_so_far()
+        self._run.prepare_checkpoint(all_ranks_are_here=False)
+        place = {"updates": self.updates, "epoch": self._epoch, "batch": self._index}
+        if self._open is not None and self._index == self._open[1]:
+            place |= {"epoch": self._epoch + 1, "batch": 0}
+        return {**place, "callbacks": common.states_of(self.callbacks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        common.load_states(self.callbacks, state["callbacks"])
+        self.updates, self._epoch, self._index = state["updates"], state["epoch"], state["batch"]
+        self._logged_at, self._started, self._resumed = self.updates, False, True
+
+    # What a `Run` asks of its host
+
+    @property
+    def step(self) -> int:
+        return self.updates
+
+    def scaling(self) -> Scaling:
+        return Scaling(self._loss_scale, known=False)
+
+    def stop(self) -> None:
+        self._should_stop = True
+
+    @cached_property
+    def _run(self) -> Run:
+        """Made on first use, when the model is on its device and the process group is up."""
+        ranks = Ranks.of(self._model)
+        output = Output(
+            ranks.rank == 0, WandbSink(_wandb_run, "trainer/global_step", self._named), self._keep
+        )
+        setting = Setting(
+            self._model, ranks, bool(self._optimizers), lambda: self._optimizers,
+            lambda: self._validated, has_wandb=_wandb_run() is not None, has_all_optimizers=False,
+        )  # fmt: skip
+        return Run(setting, self, self.callbacks, output)
+
+    # Training
+
+    def _train(self, batches: Iterable[T]) -> Iterator[T]:
+        if not self._optimizers:
+            raise ValueError("Loop.train needs the optimizer: pass Loop(model, optimizer).")
+        run, caller = self._run, loop_frame()
+        if not self._started:
+            self._started = True
+            run.start_training(self._resumed)
+        length = _length(batches)
+        with ExitStack() as undo:
+            self._hook_updates(undo)
+            undo.callback(self._leave_training)
+            for batch in () if self._should_stop else batches:
+                self._open, self._is_reopened = (batch, length), False
+                run.begin_step(batch, caller)
+                try:
+                    yield batch
+                except GeneratorExit:
+                    # After an exception the other ranks may never come to a collective.
+                    if self._open is None or not left_loop_on_purpose():
+                        run.crash()
+                        raise
+                    self._end_batch()
+                    break
+                self._end_batch()
+                if self._should_stop:
+                    break
+            self._open, self._epoch, self._index = None, self._epoch + 1, 0
+            self._point("end")
+
+    def _leave_training(self) -> None:
+        self._open = None
+        self._run.close()
+
+    def _hook_updates(self, undo: ExitStack) -> None:
+        for optimizer in self._optimizers:
+            undo.callback(optimizer.register_step_pre_hook(self._before_update).remove)
+            undo.callback(optimizer.register_step_post_hook(self._after_update).remove)
+        # A gradient scaler skips the optimizer when gradients overflow. That is a step as well.
+        scaler = Replacement(torch.amp.GradScaler, "step", self._watching_scaler)
+        scaler.put_in()
+        undo.callback(scaler.take_out)
+
+    def _watching_scaler(self, step: Callable) -> Callable:
+        def watched(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if common.inner_optimizer(optimizer) not in self._optimizers:
+                return step(scaler, optimizer, *args, **kwargs)
+            if self._run.is_looking:
+                self._loss_scale = scaler.get_scale()
+            self._before_update()
+            try:
+                return step(scaler, optimizer, *args, **kwargs)
+            finally:
+                self._after_update()
+
+        return watched
+
+    @torch.compiler.disable
+    def _before_update(self, *_: Any) -> None:
+        self._stepped = True
+        try:
+            self._run.before_update()
+        except BaseException:
+            self._open = None
+            raise
+        self._run.pause(self._run.ran_backward)  # else a closure is about to run the step
+
+    @torch.compiler.disable
+    def _after_update(self, *_: Any) -> None:
+        self._run.pause(False)
+
+    def _end_batch(self) -> None:
+        if self._open is None:
+            return
+        (batch, length), run = self._open, self._run
+        if self._is_reopened and not run.ran_backward:
+            run.abandon_step()
+        else:
+            run.end_step(Place(self.updates + 1, self._epoch, self._index, length), batch)
+        self._index += not self._is_reopened
+        self.updates, self._stepped = self.updates + self._stepped, False
+        if self.updates // self._every > self._logged_at // self._every:
+            self._point("point")
+
+    def _finish_batch_so_far(self) -> None:
+        """Count the batch in hand if it has been trained on, and watch on in case more follows."""
+        if self._open is not None and self._run.ran_backward and self._stepped:
+            self._run.step_returned(None)
+            self._end_batch_alone()
+            self._reopen(counted=True)
+
+    def _end_batch_alone(self) -> None:
+        """`_end_batch` without its logging point, which only one rank may have come to."""
+        logged_at, self._logged_at = self._logged_at, sys.maxsize
+        self._end_batch()
+        self._logged_at = logged_at
+
+    def _reopen(self, counted: bool) -> None:
+        if self._open is not None:
+            self._is_reopened |= counted
+            self._run.begin_step(self._open[0], loop_frame(), look=not self._is_reopened)
+
+    def _point(self, moment: Moment) -> None:
+        self._logged_at = self.updates
+        self._write(self._run.pool(moment))
+
+    # Evaluation
+
+    def _evaluate(self, stage: str, batches: Iterable[T], name: str) -> Iterator[T]:
+        run, caller, counted = self._run, loop_frame(), self._run.ran_backward
+        self._validated |= stage == "val"
+        if counted:
+            self._end_batch()
+        run.abandon_step()
+        rows, repeats = getattr(batches, "batch_size", None), None
+        for index, batch in enumerate(batches):
+            with run.guard():
+                repeats = repeats_in(batches, index)
+                run.begin_batch(stage, 0, batch, caller, rows, bool(repeats))
+            try:
+                yield batch
+            except GeneratorExit:
+                if not left_loop_on_purpose():
+                    run.abandon_pass(stage)
+                    raise
+                run.end_batch(batch, repeats)
+                break
+            run.end_batch(batch, repeats)
+        self._set_name = name
+        self._write(run.end_pass(stage, [name], name))
+        self._set_name = ""
+        if self._open is None:
+            run.close()
+        self._reopen(counted)
+
+    # Output
+
+    _set_name = ""
+
+    def _named(self, key: str) -> str:
+        """The key, with the name of the set that is being evaluated."""
+        return common.with_set_name(key, self._set_name, self._run.output.prefix)
+
+    def _write(self, figures: dict[str, float]) -> None:
+        if not figures:
+            return
+        output, named = self._run.output, {self._named(key): x for key, x in figures.items()}
+        self.figures |= named
+        output.curves(figures, self.step, host_logs_them=self._log is not None)
+        with output.trouble.guard("The loop's log function", switch_off=False):
+            if self._log is not None:
+                self._log(named, self.step)
+            elif _wandb_run() is None and self._run.speaks and any("ppl" in key for key in named):
+                say(show_figures(named, self.step))
+
+    def _keep(self, figures: dict[str, float], findings: Sequence[Finding], step: int) -> None:
+        self.figures |= figures
+        if figures and self._log is not None and _wandb_run() is None:
+            self._log(figures, step)
+
+
+def _wandb_run() -> Any:
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def _length(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over an IterableDataset
+        return None

@@ -1,0 +1,221 @@
+"""What is particular to `Loop`."""
+
+import contextlib
+import itertools
+import threading
+
+import pytest
+import torch
+import torch._dynamo.testing
+from kit import Attention, Net, alarms, all_three, cross_entropy, pairs, reference, says
+from tqdm import tqdm
+
+from ppl_callbacks import Loop, PerplexityAlarms, PerplexityMonitor, StepZeroCheck, StepZeroError
+
+TOKENS = 96  # in each of `pairs`
+
+
+def set_up(*callbacks, net=None, lr=0.01, **options):
+    net, points = net or Net(), []
+    optimizer = torch.optim.SGD(net.parameters(), lr)
+    log = lambda figures, step: points.append({"step": step, **figures})  # noqa: E731
+    loop = Loop(net, optimizer, *callbacks or [PerplexityMonitor()], log=log, **options)
+
+    def train_on(batch):
+        optimizer.zero_grad()
+        cross_entropy(net(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    return net, loop, train_on, points
+
+
+def is_all_off():
+    return (
+        not torch._C._len_torch_function_stack()
+        and torch.autograd.backward.__module__ == "torch.autograd"
+    )
+
+
+@pytest.mark.parametrize("wrapper", [iter, enumerate, lambda x: tqdm(x, disable=True)])
+def test_break_counts_the_last_batch_of_an_endless_stream(wrapper):
+    _, loop, train_on, points = set_up(log_every_n_steps=4)
+    for item in wrapper(loop.train(itertools.cycle(pairs()))):
+        train_on(item[1] if wrapper is enumerate else item)
+        if loop.updates == 5:
+            break
+    assert is_all_off()
+    assert [(x["step"], x["train/tokens_seen"]) for x in points] == [
+        (4, 4 * TOKENS),
+        (6, 6 * TOKENS),
+    ]
+
+
+def test_continue_and_an_exception_leave_nothing_on():
+    net, loop, train_on, points = set_up(*all_three())
+    with pytest.raises(KeyError):
+        for index, batch in enumerate(loop.train(pairs(8))):
+            if index % 2 == 0:
+                continue
+            train_on(batch)
+            if index == 5:
+                raise KeyError
+    assert is_all_off()
+    assert not any(module._forward_pre_hooks for module in net.modules())
+    assert "answer-visible" in loop.callbacks[0].report.checked
+    assert [x for x in points if "train/ppl" in x] == []  # other ranks might never come
+
+
+@pytest.mark.parametrize("where", ["before the step", "after it", "between its batches"])
+def test_validation_inside_the_loop(where):
+    net, loop, train_on, points = set_up(*all_three(), lr=0.0)
+    held_out = pairs(3, length=9)
+
+    @torch.no_grad()
+    def validate(now):
+        for batch in itertools.islice(loop.validate(itertools.cycle(held_out)), 3) if now else ():
+            cross_entropy(net.eval()(batch[0]), batch[1])
+        net.train()
+
+    for batch in loop.train(pairs(6)):
+        validate(where == "before the step")
+        train_on(batch)
+        validate(where == "after it")
+        if where == "between its batches":
+            validate(True)
+            train_on(batch)
+    nats, tokens = map(sum, zip(*(reference(net.eval()(x), y) for x, y in held_out), strict=True))
+    assert [x["val/nll"] for x in points if "val/nll" in x] == pytest.approx(
+        [nats / tokens] * 6, abs=2e-5
+    )
+    assert loop.figures["train/tokens_seen"] == 6 * TOKENS * (1 + (where == "between its batches"))
+    assert alarms(loop.callbacks[0].report) == []
+
+
+def test_evaluation_that_is_not_wrapped_and_other_threads_are_left_out():
+    net, loop, train_on, _ = set_up()
+    other = pairs(1, length=9)[0]
+
+    def elsewhere():
+        cross_entropy(Net()(other[0]), other[1]).backward()
+
+    for batch in loop.train(pairs(6)):
+        (thread := threading.Thread(target=elsewhere)).start()
+        thread.join()
+        train_on(batch)
+        with torch.no_grad():
+            cross_entropy(net(other[0]), other[1])
+    assert loop.figures["train/tokens_seen"] == 6 * TOKENS
+
+
+def test_named_sets_and_a_loop_that_only_evaluates(capsys):
+    loop = Loop(net := Net().eval(), None, PerplexityMonitor())
+    for name, batches in (("code", pairs(2)), ("", pairs(3))):
+        for x, y in loop.test(batches, name):
+            cross_entropy(net(x), y)
+    assert (loop.figures["test/code/tokens"], loop.figures["test/tokens"]) == (
+        2 * TOKENS,
+        3 * TOKENS,
+    )
+    assert "step 0: test/code/ppl" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="needs the optimizer"):
+        next(loop.train(pairs()))
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_gradient_scaler(overflows):
+    net, callbacks = Net(), all_three()
+    optimizer, scaler = torch.optim.SGD(net.parameters(), 0.01), torch.amp.GradScaler("cpu", 96.0)
+    net.head.bias.register_hook(lambda gradient: gradient * (torch.inf if overflows else 1))
+    loop = Loop(net, optimizer, *callbacks, log_every_n_steps=30)
+    for x, y in loop.train(pairs(70)):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = cross_entropy(net(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (alarms(callbacks[0].report), "loss-scale" in callbacks[0].report.checked) == ([], True)
+    assert (loop.updates, loop.figures["train/tokens_seen"]) == (70, 70 * TOKENS)
+    assert ["scaler skips" in found.message for found in callbacks[2].findings] == [
+        True
+    ] * overflows
+
+
+@pytest.mark.parametrize("given", ["both", "one"])
+def test_two_optimizers(given):
+    net = Net()
+    rest = [p for name, p in net.named_parameters() if "head" not in name]
+    optimizers = [torch.optim.Adam(net.head.parameters()), torch.optim.SGD(rest, 0.1)]
+    loop = Loop(net, optimizers if given == "both" else optimizers[0], check := StepZeroCheck())
+    for x, y in loop.train(pairs()):
+        cross_entropy(net(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (alarms(check.report), "not-in-optimizer" in check.report.checked, loop.updates) == (
+        [],
+        True,
+        4,
+    )
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_compiled_step_compiles_once(leaks):
+    torch.compiler.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    net = Net(Attention(mask=torch.ones_like if leaks else torch.tril))
+    loss = torch.compile(lambda x, y: cross_entropy(net(x), y), backend=counter, fullgraph=True)
+    loop = Loop(net, optimizer := torch.optim.SGD(net.parameters(), 0.1))
+    with pytest.raises(StepZeroError) if leaks else contextlib.nullcontext():
+        for batch in loop.train(pairs(8)):
+            loss(*batch).backward()
+            optimizer.step()
+    assert (counter.frame_count, loop.figures.get("train/tokens")) == (
+        1,
+        None if leaks else 8 * TOKENS,
+    )
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_state_saved_inside_the_loop_resumes(restarts):
+    batches = pairs(40)
+    net, loop, train_on, _ = set_up(*all_three())
+    for index, batch in enumerate(loop.train(batches)):
+        train_on(batch)
+        if index == 12:
+            torch.save(loop.state_dict(), "loop.pt")
+    assert loop.figures["train/tokens_seen"] == 40 * TOKENS
+    _, loop, train_on, _ = set_up(PerplexityMonitor(), watch := PerplexityAlarms(), net=net)
+    loop.load_state_dict(torch.load("loop.pt", weights_only=True))
+    for batch in loop.train(batches[:27] if restarts else batches[13:]):
+        train_on(batch)
+    assert (loop.updates, loop.figures["train/tokens_seen"]) == (40, 40 * TOKENS)
+    assert [found.code for found in watch.findings] == ["batches-repeated"] * restarts
+
+
+def test_a_failing_log_function_does_not_end_the_run(lenient):
+    net = Net()
+    loop = Loop(
+        net,
+        optimizer := torch.optim.SGD(net.parameters(), 0.1),
+        log=lambda *_: 1 / 0,
+        log_every_n_steps=1,
+    )
+    with says("ZeroDivisionError"):
+        for x, y in loop.train(pairs()):
+            cross_entropy(net(x), y).backward()
+            optimizer.step()
+    assert loop.figures["train/tokens_seen"] == 4 * TOKENS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda net, optimizer: (optimizer, net), "model first"),
+        (lambda net, optimizer: (net, PerplexityMonitor()), "Expected an optimizer"),
+        (lambda net, optimizer: (net, optimizer, PerplexityMonitor), "PerplexityMonitor()"),
+        (lambda net, optimizer: (net, optimizer, StepZeroCheck(), StepZeroCheck()), "twice"),
+    ],
+)
+def test_misuse_names_the_cause(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Loop(*arguments(net := Net(), torch.optim.SGD(net.parameters())))
