@@ -12,6 +12,7 @@ from ppl_callbacks.totals import Totals
 if TYPE_CHECKING:
     from ppl_callbacks.callbacks import PerplexityAlarms, PerplexityMonitor, StepZeroCheck
     from ppl_callbacks.hosts.loop import Loop
+    from ppl_callbacks.hosts.transformers import attach
     from ppl_callbacks.metric import Perplexity
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "StepZeroCheck",
     "StepZeroError",
     "Totals",
+    "attach",
     "record_logits",
     "record_loss",
 ]
@@ -36,6 +38,7 @@ _LOADED_ON_USE = {
     "PerplexityMonitor": "callbacks",
     "StepZeroCheck": "callbacks",
     "Loop": "hosts.loop",
+    "attach": "hosts.transformers",
 }
 
 
