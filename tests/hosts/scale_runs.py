@@ -1,14 +1,18 @@
 """Runs on several real processes. Each rank starts this file, as a cluster would."""
 
+import contextlib
 import math
 import os
+import signal
 import sys
-import warnings
 from functools import partial
 from unittest import mock
 
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+
 import torch
 import torch.distributed as dist
+from fused_losses import head_and_loss
 from kit import (
     Attention,
     Module,
@@ -24,23 +28,30 @@ from kit import (
     on_labels,
     pairs,
     reference,
+    says,
     trainer,
     words,
 )  # fmt: skip
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from scenarios import HOSTS, LanguageModel, Scenario, samples, truth
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset
 
 from ppl_callbacks import (
+    Loop,
     Perplexity,
     PerplexityAlarms,
     PerplexityMonitor,
     StepZeroCheck,
     StepZeroError,
+    record_loss,
 )
+from ppl_callbacks.alarms.feature import Alarms
+from ppl_callbacks.capture.recorder import Recorder
 from ppl_callbacks.sequences import SequenceTotals, add_up, row_sums
+from ppl_callbacks.step_zero.feature import StepZero
 
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -144,10 +155,10 @@ class Sharded(Module):
 
 
 def sharded(style):
-    def run(callbacks, lr):
+    def run(callbacks, lr, mixer=None):
         tensor_ranks = 1 if style == "fsdp" else WORLD
         module = fresh(Sharded, lr=lr)
-        module.style = style
+        module.style, module.net.mixer = style, mixer or module.net.mixer
         fitted = cluster(
             *callbacks, strategy=ModelParallelStrategy(WORLD // tensor_ranks, tensor_ranks)
         )
@@ -163,7 +174,13 @@ def sharded(style):
     report = callbacks[0].report
     assert (alarms(report), report.figures["vocab_size"]) == ([], V)
     assert 0 < report.figures["spread"] < 1
-    assert "sharded" in report.not_checked["answer-visible"]
+    assert "answer-visible" in report.checked
+    try:
+        run(callbacks := all_three(), 0.1, Attention(mask=torch.ones_like))
+    except StepZeroError:
+        assert alarms(callbacks[0].report) == ["answer-visible"]
+    else:
+        raise AssertionError("the leak was not stopped")
 
 
 class Stream(IterableDataset):
@@ -175,7 +192,10 @@ class Stream(IterableDataset):
 
 
 def unequal_ranks():
-    """Rank 1 has fewer batches, an empty stream, an empty list, no scored token, or no loss."""
+    """Rank 1 has fewer batches, an empty stream, an empty list, no scored token, or no loss.
+
+    A loader that one rank cannot score has no figure.
+    """
 
     def unscored(module, batch):
         return on_labels(module, batch | {"labels": batch["labels"] * 0 - 100} if RANK else batch)
@@ -193,20 +213,144 @@ def unequal_ranks():
         run = cluster(*callbacks, use_distributed_sampler=False, log_every_n_steps=2, max_epochs=2)
         run.fit(module, batches(TRAINING[RANK::2]), batches(theirs if RANK else ours))
         scored = VALIDATION[:20] + (list(theirs) if step is on_labels else [])
-        assert_scores(run.logger.last, "val", module.net, scored)
+        if step is no_loss:
+            assert "val/nll" not in run.logger.last
+        else:
+            assert_scores(run.logger.last, "val", module.net, scored)
         assert alarms(callbacks[0].report) == []
 
 
 def repeats_that_cannot_be_dropped():
-    def gathered(module, batch):
+    def mean_only(module, batch):
         z, y = module.net(batch["input_ids"])[:, :-1], batch["labels"][:, 1:]
-        return cross_entropy(z[y >= 0], y[y >= 0])
+        record_loss(cross_entropy(z, y), y, V)
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        cluster(PerplexityMonitor()).validate(
-            fresh(step=gathered), batches(VALIDATION), verbose=False
+    with says("" if RANK else "the sampler repeated rows"):
+        run = cluster(PerplexityMonitor())
+        assert run.validate(fresh(step=mean_only), batches(VALIDATION), verbose=False) == [{}]
+
+
+def joined():
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+
+
+def every_host():
+    """Only rank 0 meets the group "rare", and no count of ranks divides the 23 rows."""
+    joined()
+
+    def domain(index):
+        return 7 if index == 0 else index % 2
+
+    def picked(z, y):
+        return torch.nn.functional.cross_entropy(z[y >= 0], y[y >= 0])
+
+    def fused(z, y):
+        return head_and_loss(z, torch.eye(V), y)
+
+    for host in HOSTS:
+        for loss in (cross_entropy, picked, fused):
+            data = samples(TRAINING, domain), samples(VALIDATION, domain)
+            scenario = Scenario(LanguageModel(loss=loss), *data)
+            scenario.run(host, check := StepZeroCheck(), PerplexityMonitor(group_by="domain"))
+            assert "answer-visible" in check.report.checked, check.report
+            for stage, items in zip(("train", "val"), data, strict=True):
+                groups = {f"{stage}/{g}": [x for x in items if x["domain"] == g] for g in (0, 1, 7)}
+                for key, own in {stage: items, **groups}.items():
+                    (nll, tokens), expected = scenario.pooled(key), truth(scenario.net, own)
+                    assert tokens == expected[1], (host, loss, key, tokens, expected)
+                    assert abs(nll - expected[0]) < 2e-5, (host, loss, key)
+
+
+def train_in_a_loop(model, net, callbacks, data, skip_sync=False):
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, foreach=False)
+    loop = callbacks and Loop(
+        model, optimizer, *callbacks, log=lambda *_: None, log_every_n_steps=5
+    )
+    for index, (x, y) in enumerate(loop.train(data) if loop else data):
+        if hasattr(model, "set_requires_gradient_sync"):
+            model.set_requires_gradient_sync(index % 2 == 1)
+        cross_entropy((net if skip_sync else model)(x), y).backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return loop
+
+
+def fsdp2_in_a_loop():
+    joined()
+    weights = []
+    for callbacks in ([], all_three()):
+        torch.manual_seed(0)
+        net = Net()
+        for part in (net.mixer, net):
+            fully_shard(part)
+        loop = train_in_a_loop(net, net, callbacks, pairs(16)[RANK::2])
+        weights.append([p.full_tensor() for p in net.parameters()])
+    assert all(map(torch.equal, *weights))
+    assert loop.figures["train/tokens_seen"] == 16 * 96
+    assert {"answer-visible", "no-gradient", "not-in-optimizer"} <= {*callbacks[0].report.checked}
+    assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
+
+
+def replicas():
+    joined()
+    for fault in (None, "bypassed", "never wrapped"):
+        torch.manual_seed(RANK)
+        net, watch = Net(), PerplexityAlarms()
+        model = net if fault == "never wrapped" else torch.nn.parallel.DistributedDataParallel(net)
+        train_in_a_loop(model, net, [watch], pairs(240, 2, 8)[RANK::2], fault == "bypassed")
+        assert [found.code for found in watch.findings] == ["ranks-diverge"] * bool(fault), fault
+
+
+def a_bug_on_one_rank():
+    """Each part in turn fails on rank 1 alone. Nothing hangs, and the weights are the same."""
+    joined()
+    os.environ.pop("PPL_CALLBACKS_STRICT")
+    weights = []
+    for owner, name in [
+        (None, None), (Recorder, "_note_loss"), (StepZero, "examine"), (StepZero, "judge"),
+        (Alarms, "see"), (Alarms, "share_training"), (Alarms, "on_training"),
+    ]:  # fmt: skip
+        broken = (
+            mock.patch.object(owner, name, side_effect=ZeroDivisionError)
+            if owner and RANK
+            else None
         )
-    assert RANK or any("repeated 1 val rows" in str(warning.message) for warning in caught)
+        scenario = Scenario(lr=0.1)
+        scenario.net.embed.requires_grad_(False)  # so that the ranks call the network together
+        with (
+            broken or contextlib.nullcontext(),
+            says("ZeroDivisionError" if broken else "") as said,
+        ):
+            logged = scenario.run("loop", *all_three())
+        assert sum("Traceback" in text for text in said) == bool(broken)
+        assert ("val/ppl" in logged, "val/gap" in logged) == (
+            owner is not Recorder,
+            owner in (None, StepZero),
+        )
+        weights.append(scenario.net.head.weight)
+    assert all(torch.equal(weights[0], other) for other in weights)
+    os.environ["PPL_CALLBACKS_STRICT"] = "1"
+
+
+def saving_from_a_signal_handler():
+    """Only rank 0 gets the signal, so a collective there would hang."""
+    saved = []
+
+    class Requeued(Module):
+        def on_train_batch_end(self, *_):
+            if RANK == 0 and self.global_step == 2:
+                dump = self.trainer._checkpoint_connector.dump_checkpoint
+                signal.signal(signal.SIGUSR2, lambda *_: saved.append(dump()))
+                signal.raise_signal(signal.SIGUSR2)
+
+    cluster(*all_three()).fit(fresh(Requeued), batches(TRAINING), batches(VALIDATION))
+    if RANK == 0:
+        assert (
+            saved[0]["callbacks"]["ppl_callbacks.PerplexityMonitor"]["progress"]["unpooled_batches"]
+            == 2
+        )
 
 
 def shared_data():
@@ -265,7 +409,8 @@ def collectives():
             )
         return sum(spy.call_count for spy in spies.values())
 
-    assert count(PerplexityMonitor()) - count() == 12 // 4 + 1
+    # The logging points, two for the evaluation pass, and the end of training.
+    assert count(PerplexityMonitor()) - count() == 12 // 4 + 2 + 1
 
 
 def metric():

@@ -24,7 +24,7 @@ def launch(names, ranks, nodes=1, **variables):
         place = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node, "RANK": rank}
         place |= {"NODE_RANK": rank // per_node, "LOCAL_RANK": rank % per_node} if ranks else {}
         with open(f"rank{rank}.log", "w") as log:
-            command = [sys.executable, ROOT / "tests/scale_runs.py", *names]
+            command = [sys.executable, ROOT / "tests/hosts/scale_runs.py", *names]
             own = env | {key: str(value) for key, value in place.items() if ranks}
             processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
     deadline = time.monotonic() + TIMEOUT_S
@@ -42,7 +42,7 @@ def launch(names, ranks, nodes=1, **variables):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_the_same_figures_on_any_number_of_ranks(ranks):
-    launch(["prime_length", "fingerprint", "training"], ranks)
+    launch(["prime_length", "fingerprint", "training", *["every_host"] * (ranks > 1)], ranks)
 
 
 def test_two_nodes():
@@ -54,7 +54,7 @@ def test_spawn():
 
 
 def test_model_parallel():
-    launch(["fsdp2", "tensor_parallel", "parallel_loss"], 2)
+    launch(["fsdp2", "tensor_parallel", "parallel_loss", "fsdp2_in_a_loop"], 2)
 
 
 def test_unequal_ranks_never_hang():
@@ -62,7 +62,11 @@ def test_unequal_ranks_never_hang():
 
 
 def test_findings_are_shared():
-    launch(["shared_data", "one_rank_stops_all", "alarms_agree"], 2)
+    launch(["shared_data", "one_rank_stops_all", "alarms_agree", "replicas"], 2)
+
+
+def test_our_trouble_and_signals_hang_nothing():
+    launch(["saving_from_a_signal_handler", "a_bug_on_one_rank"], 2)
 
 
 def test_resume_on_another_number_of_ranks():
