@@ -11,6 +11,7 @@ demo: .venv/.examples
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --second-device
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
