@@ -63,9 +63,8 @@ def misread(step: ExaminedStep) -> Misread | None:
     vocabulary = step.vocabulary
     size = min(classes, getattr(vocabulary.tokenizer, "vocab_size", classes))
     used = torch.tensor(sorted(set(rows.ids[text].tolist()) - vocabulary.names.keys()))
-    fills = (used >= UINT16 * 3 // 4).sum() >= LAST_QUARTER_IDS and (
-        used >= UINT16 * 7 // 8
-    ).sum() >= LAST_EIGHTH_IDS
+    fills = bool((used >= UINT16 * 3 // 4).sum() >= LAST_QUARTER_IDS)
+    fills &= bool((used >= UINT16 * 7 // 8).sum() >= LAST_EIGHTH_IDS)
     if size > 1.3 * UINT16 and fills and used.max() < UINT16:
         return Misread("wrapped", used[-1:].tolist(), size)
     return None
@@ -142,6 +141,8 @@ def replies(step: ExaminedStep) -> Replies:
     if vocabulary.tokenizer is None:
         raise Missing(NO_TOKENIZER)
     header = torch.tensor(_reply_header(vocabulary.tokenizer))
+    if not len(header) and getattr(vocabulary.tokenizer, "chat_template", None):
+        raise Missing("the chat template does not show where a reply begins")
     if not 0 < len(header) < rows.ids.shape[1]:
         return Replies(0, 0, 0, 0)
     found = scored = 0
