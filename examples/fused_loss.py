@@ -1,4 +1,4 @@
-"""A loss that capture cannot see needs one line: `record_loss`, or `record_logits`.
+"""A loss that is not found needs one line: `record_loss`, or `record_logits`.
 
 python examples/fused_loss.py --config configs/fused_loss.yaml
 """
@@ -11,7 +11,7 @@ from ppl_callbacks import record_loss
 
 
 def fused_nll(hidden, weight, targets):
-    """Stands for a kernel such as Liger's or Cut Cross-Entropy: it never holds all the logits."""
+    """It never picks its targets from the logits. Kernels such as Liger's are found unaided."""
 
     def row_nll(states, wanted):
         return (states @ weight.T).logsumexp(-1) - (states * weight[wanted]).sum(-1)

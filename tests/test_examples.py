@@ -2,8 +2,10 @@
 
 import doctest
 import re
+import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -46,23 +48,55 @@ def test_healthy_examples(script, config, options):
     assert (script == "pretrain") == bool(list(Path().rglob("curves.png")))
 
 
-@pytest.mark.parametrize(
-    ("fault", "code"),
-    [
-        ("no-mask", "ERROR answer-visible"),
-        ("no-shift", "ERROR labels-not-shifted"),
-        ("two-shifts", "WARNING labels-shifted-twice"),
-        ("softmax", "ERROR wrong-loss-input"),
-        ("view", "WARNING labels-misaligned"),
-        ("summed", "WARNING loss-scale"),
-        ("wide-head", "WARNING logits-too-wide"),
-        ("wrong-ids", "ERROR ids-out-of-range"),
-    ],
-)
-def test_each_way_to_break_a_run(fault, code):
-    status, said = run("broken_run", "broken_run", "--model.fault", fault)
-    assert code in said
-    assert status == code.startswith("ERROR")
+@pytest.mark.parametrize("script", ["with_transformers", "own_loop"])
+def test_the_other_hosts(script, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_module(script)
+    said = capsys.readouterr().out
+    assert "No fault found" in said
+    assert float(said.split()[-1]) < 30
+
+
+def test_a_mixture_is_compared_by_domain(monkeypatch, capfd):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["mixture", "--steps", "60"])
+    runpy.run_module("mixture", run_name="__main__")
+    assert re.search("code .* B is better", capfd.readouterr().out)
+    assert Path("runs/mixture/domains.png").exists()
+
+
+FAULTS = {
+    "no-mask": "ERROR answer-visible",
+    "no-shift": "ERROR labels-not-shifted",
+    "two-shifts": "WARNING labels-shifted-twice",
+    "softmax": "ERROR wrong-loss-input",
+    "view": "WARNING labels-misaligned",
+    "summed": "WARNING loss-scale",
+    "wide-head": "WARNING logits-too-wide",
+    "wrong-ids": "ERROR ids-out-of-range",
+    "packed": "WARNING documents-leak",
+    "left-padding": "WARNING padding-attended",
+    "two-starts": "WARNING bos-misplaced",
+    "late-replies": "WARNING reply-mask-off",
+    "narrow-dtype": "WARNING ids-misread",
+    "frozen-new-token": "WARNING untrained-tokens",
+    "head-left-out": "WARNING not-in-optimizer",
+    "detached": "WARNING no-gradient",
+    "zero-rate": "WARNING weights-stuck",
+    "shared-stream": "WARNING batches-repeated",
+    "all-masked": "WARNING no-targets",
+}
+
+
+@pytest.mark.parametrize(("fault", "code"), FAULTS.items())
+def test_each_way_to_break_a_run(fault, code, monkeypatch, capsys):
+    steps = "70" if code.split()[1] in alarms.CODES else "1"
+    options = ["--model.fault", fault, "--trainer.max_steps", steps]
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["", f"--config={ROOT}/configs/broken_run.yaml", *options])
+    with pytest.raises(SystemExit) if code.startswith("ERROR") else nullcontext():
+        runpy.run_module("broken_run", run_name="__main__")
+    assert re.findall(r"^(?:ERROR|WARNING) \S+", capsys.readouterr().out, re.MULTILINE)[0] == code
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
