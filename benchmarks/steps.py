@@ -1,10 +1,11 @@
-"""What each callback adds to a step of a real Trainer.
+"""What the callbacks add to a step, in each host and for each way of writing the loss.
 
-A difference of 0.5% drowns between separate runs. So each set-up has its own Trainer, paused in a
-greenlet, and they take turns a step at a time on one network and batch. Each step is compared with
-the bare step of its round. The cost of a logging point every 50 steps is counted in.
+A difference of 0.5% drowns between separate runs. So each set-up has its own trainer, paused in a
+greenlet, and they take turns a step at a time on one network and the same batches. Each step is
+compared with the bare step of its round. The sums that are taken every 50 steps are counted in.
 """
 
+import argparse
 import contextlib
 import io
 import itertools
@@ -13,149 +14,175 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
+from typing import NamedTuple
 
 import pytorch_lightning as pl
+import styles
 import torch
-import torch.nn.functional as F
 import torchmetrics
 import transformers as hf
 from common import DEVICE, QUIET, hardware, now
 from greenlet import getcurrent, greenlet
 
-from ppl_callbacks import (
-    PerplexityAlarms,
-    PerplexityMonitor,
-    StepZeroCheck,
-    record_logits,
-    record_loss,
-)
+from ppl_callbacks import Loop, PerplexityAlarms, PerplexityMonitor, StepZeroCheck, attach
+from ppl_callbacks.tally import rows
 
-SCALE = 8 if DEVICE == "cuda" else 1
-MODELS = {  # GPT-2's settings, the batch, and the rounds to run
-    "launch-bound": ({"n_layer": 12, "n_embd": 64, "vocab_size": 512}, (2, 17), 500),
-    "compute-bound": ({"n_layer": 4, "n_embd": 256, "vocab_size": 16_384}, (4 * SCALE, 129), 100),
-}
-BOTH = (StepZeroCheck, PerplexityMonitor)
-SET_UPS = {  # the callbacks, and how the step is written
-    "bare": ((), "plain"),
-    "bare again (the noise)": ((), "plain"),
-    "two empty callbacks (the floor)": ((pl.Callback, pl.Callback), "plain"),
-    "StepZeroCheck": ((StepZeroCheck,), "plain"),
-    "PerplexityMonitor": ((PerplexityMonitor,), "plain"),
-    "both": (BOTH, "plain"),
-    "all three": ((*BOTH, PerplexityAlarms), "plain"),
-    "both, record_loss": (BOTH, "record_loss"),
-    "both, record_logits": (BOTH, "record_logits"),
-    "bare smoothing": ((), "smoothing"),
-    "both, label smoothing": (BOTH, "smoothing"),
-    "bare labels": ((), "labels"),
-    "both, labels= and self.log": (BOTH, "labels"),
-    "torchmetrics in the step": ((), "torchmetrics"),
-}
+PERIOD, SETTLED = 50, 10  # steps between logging points, and those left out at the start
+rows.MAX_PENDING_STEPS = PERIOD  # evaluation sums every 256 batches, which a short run would miss
+
+
+class SetUp(NamedTuple):
+    style: str = "plain"
+    callbacks: object = list  # makes them
+    torchmetrics: bool = False
+
+
+def ours(**options):
+    return [StepZeroCheck(), PerplexityMonitor(**options), PerplexityAlarms()]
+
+
+def set_ups(host):
+    if host != "Lightning":
+        return {host: SetUp("labels=", ours)}
+    every = ["labels=", *styles.ON_LOGITS, *styles.ON_HIDDEN_STATES]
+    return {
+        "the bare step again (the noise)": SetUp(),
+        "three empty callbacks": SetUp("plain", lambda: [pl.Callback() for _ in range(3)]),
+        "torchmetrics in the step": SetUp(torchmetrics=True),
+        "group_by": SetUp("plain", lambda: ours(group_by="domain")),
+        **{style: SetUp(style, ours) for style in every},
+    }
+
+
+class Turns:
+    """A dataloader that gives way to the other trainers before each batch."""
+
+    def __init__(self, batches):
+        self.batches, self.seconds = batches, []
+
+    def __len__(self):
+        return len(self.batches) + 1
+
+    def __iter__(self):
+        for batch in self.batches:
+            getcurrent().parent.switch()
+            start = now()
+            yield dict(batch)
+            self.seconds.append(now() - start)
+        getcurrent().parent.switch()  # for good: the trainers' contexts would not unwind in order
 
 
 class Module(pl.LightningModule):
-    def __init__(self, net, optimizer, style):
+    def __init__(self, net, optimizer, set_up):
         super().__init__()
-        self.net, self.shared_optimizer, self.style = net, optimizer, style
-        self.stock = torchmetrics.text.Perplexity()
+        self.net, self.optimizer, self.style = net, optimizer, set_up.style
+        self.also = (
+            torchmetrics.text.Perplexity().to(DEVICE).update if set_up.torchmetrics else None
+        )
 
-    def training_step(self, ids, batch_idx):
-        if self.style == "labels":
-            loss = self.net(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
-            self.log("loss", loss)
-            return loss
-        logits, targets = self.net(ids[:, :-1], use_cache=False).logits, ids[:, 1:]
-        smoothing = 0.1 * (self.style == "smoothing")
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=smoothing)
-        if self.style == "torchmetrics":
-            self.stock.update(logits.detach(), targets)
-        elif self.style == "record_logits":
-            record_logits(logits, targets)
-        elif self.style == "record_loss":
-            record_loss(loss, targets, logits.shape[-1])
-        return loss
+    def training_step(self, batch, batch_idx):
+        return styles.loss_of(self.net, batch, self.style, self.also)
 
     validation_step = training_step
 
     def configure_optimizers(self):
-        return self.shared_optimizer
+        return self.optimizer
 
 
-class Turns:
-    """A dataloader that gives way to the other Trainers before each batch."""
-
-    def __init__(self, batch, count):
-        self.batch, self.count, self.seconds = batch, count, []
-
-    def __len__(self):
-        return self.count + 1
-
-    def __iter__(self):
-        for _ in range(self.count):
-            getcurrent().parent.switch()
-            start = now()
-            yield self.batch
-            self.seconds.append(now() - start)
-        getcurrent().parent.switch()  # for good: the Trainers' contexts would not unwind in order
+def in_lightning(net, optimizer, set_up, turns, stage):
+    options = {"max_epochs": 1, "logger": False, "limit_val_batches": float(stage != "fit")}
+    trainer = pl.Trainer(callbacks=set_up.callbacks(), **options, **QUIET)
+    getattr(trainer, stage)(Module(net, optimizer, set_up), turns)
 
 
-def run(model, stage):
-    config, shape, rounds = MODELS[model]
-    net = hf.GPT2LMHeadModel(hf.GPT2Config(n_head=4, bos_token_id=0, eos_token_id=0, **config))
-    optimizer = torch.optim.AdamW(net.to(DEVICE).parameters(), 0.0)
-    batch = torch.randint(config["vocab_size"], shape, device=DEVICE)
-    turns = {name: Turns(batch, rounds + 1) for name in SET_UPS}
+def in_a_loop(net, optimizer, set_up, turns, stage):
+    if callbacks := set_up.callbacks():
+        loop = Loop(net, optimizer, *callbacks, log=lambda figures, step: None)
+        turns = loop.train(turns) if stage == "fit" else loop.validate(turns)
+    net.train(stage == "fit")
+    torch.set_grad_enabled(stage == "fit")
+    for batch in turns:
+        loss = styles.loss_of(net, batch, set_up.style)
+        if stage == "fit":
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
 
-    def start(name):
-        kinds, style = SET_UPS[name]
-        callbacks = [kind() for kind in kinds]
-        trainer = pl.Trainer(
-            max_epochs=1,
-            callbacks=callbacks,
-            logger=False,
-            limit_val_batches=int(stage != "fit") * 1.0,
-            **QUIET,
-        )
-        getattr(trainer, stage)(Module(net, optimizer, style), turns[name])
 
-    runners = [greenlet(lambda name=name: start(name)) for name in SET_UPS]
+def in_transformers(net, optimizer, set_up, turns, stage):
+    for batch in turns.batches:
+        batch.pop("domain", None)
+    options = {"logging_steps": PERIOD, "num_train_epochs": 1, "prediction_loss_only": True}
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    arguments = hf.TrainingArguments(tempfile.gettempdir(), **options, **quiet)
+    trainer = hf.Trainer(net, arguments, optimizers=(optimizer, None), train_dataset=turns.batches)
+    trainer.get_train_dataloader = trainer.get_eval_dataloader = lambda *_: turns
+    if callbacks := set_up.callbacks():
+        attach(trainer, *callbacks)
+    trainer.train() if stage == "fit" else trainer.evaluate(turns.batches)
+
+
+HOSTS = {"Lightning": in_lightning, "Loop": in_a_loop, "attach": in_transformers}
+
+
+def race(model, stage, host, chosen):
+    """The seconds of each step, for each set-up and for the bare step of each style."""
+    net = styles.network(model)
+    rounds = 2 * PERIOD if styles.MODELS[model][3] > 10_000 else 10 * PERIOD
+    batches, shared_state = [styles.batch(model) for _ in range(rounds + 1)], None
+    entries = chosen | {f"bare {x.style}": SetUp(x.style) for x in chosen.values()}
+    turns, runners = {name: Turns(batches) for name in entries}, []
+    for name, set_up in entries.items():
+        optimizer = torch.optim.AdamW(net.parameters(), 1e-5)
+        optimizer.state = shared_state = optimizer.state if shared_state is None else shared_state
+        arguments = (net, optimizer, set_up, turns[name], stage)
+        runners.append(greenlet(lambda arguments=arguments: HOSTS[host](*arguments)))
     with contextlib.redirect_stdout(io.StringIO()):
         for _ in range(rounds + 2):
             for runner in random.sample(runners, len(runners)):
                 runner.switch()
+    race.paused = runners  # freeing them would unwind the trainers
     return {name: turn.seconds for name, turn in turns.items()}
 
 
-def added(ours, bare):
-    """The median added share of a step with its standard error, plus the steps that cost more."""
-    extra = [a - b for a, b in zip(ours[1:], bare[1:], strict=True)]
-    usual, step = statistics.median(extra), statistics.median(bare)
-    # Logging points come every 50 steps, and a backlog is folded every 256.
-    rare = [extra[period - 2 :: period] for period in (50, 256)]
-    usual += sum((statistics.median(x) - usual) * len(x) for x in rare if x) / len(extra)
-    low, _, high = statistics.quantiles(extra, n=4)
-    return f"{usual / step:+.1%} ± {0.93 * (high - low) / len(extra) ** 0.5 / step:.1%}"
+def added(seconds, bare):
+    """The median added share of a step with its standard error, plus the periodic work."""
+    extra = [a - b for a, b in zip(seconds, bare, strict=True)]
+    usual, step = statistics.median(extra[SETTLED:]), statistics.median(bare)
+    periodic = statistics.median(extra[PERIOD - 1 :: PERIOD]) - usual
+    low, _, high = statistics.quantiles(extra[SETTLED:], n=4)
+    error = 0.93 * (high - low) / (len(extra) - SETTLED) ** 0.5
+    return f"{(usual + periodic / PERIOD) / step:+.1%} ± {error / step:.1%}"
 
 
-def main(model, stage):
-    times = run(model, stage)
-    step = statistics.median(times["bare"])
-    print(f"{model}, {stage}: {step * 1e3:.1f} ms a step")
-    for name, (_, style) in SET_UPS.items():
-        if name != (bare := f"bare {style}" if f"bare {style}" in SET_UPS else "bare"):
-            print(f"  {name}: {added(times[name], times[bare])}")
-    if stage == "fit":
-        print(f"  step zero, once: {times['StepZeroCheck'][0] / step - 1:.1f} steps")
+def report(model, stage, host, only):
+    chosen = {k: x for k, x in set_ups(host).items() if not only or k in only}
+    times = race(model, stage, host, chosen) if chosen else {}
+    for name, set_up in chosen.items():
+        bare = times[f"bare {set_up.style}"]
+        cost = f"{added(times[name], bare)} of {statistics.median(bare) * 1e3:.1f} ms"
+        print(f"{model}, {stage}, {name}: {cost}", flush=True)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        main(*sys.argv[1:])
-        sys.stdout.flush()
-        os._exit(0)  # past the paused Trainers
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=styles.MODELS, default=[*styles.MODELS])
+    parser.add_argument("--stages", nargs="+", default=["fit", "validate"])
+    parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=[*HOSTS])
+    parser.add_argument("--only", nargs="*", default=[], help="set-ups, by name")
+    args = parser.parse_args()
+    runs = [*itertools.product(args.models, args.stages, args.hosts)]
+    if "MALLOC_MMAP_MAX_" in os.environ:
+        report(*runs[0], args.only)
+        os._exit(0)  # past the paused trainers
     print(hardware(), flush=True)
     # Left to itself glibc hands large blocks back, and page faults then swamp the differences.
     os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
-    for arguments in itertools.product(MODELS, ("fit", "validate")):
-        subprocess.run([sys.executable, __file__, *arguments], check=True)
+    for model, stage, host in runs:
+        one = ["--models", model, "--stages", stage, "--hosts", host, "--only", *args.only]
+        subprocess.run([sys.executable, __file__, *one], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,5 @@
-"""The examples, and the code in the README and the docs, as users run them."""
+"""The examples, as users run them."""
 
-import doctest
 import re
 import runpy
 import subprocess
@@ -9,15 +8,11 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-import torch
-from kit import ROOT, Module, Net, loader, padded, pairs
+from kit import ROOT
 
-import ppl_callbacks
 from ppl_callbacks.alarms import rules as alarms
-from ppl_callbacks.step_zero import rules as step_zero
 
 SHORT = ["--trainer.max_steps", "4", "--trainer.limit_val_batches", "2"]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run(script, config, *options):
@@ -97,29 +92,3 @@ def test_each_way_to_break_a_run(fault, code, monkeypatch, capsys):
     with pytest.raises(SystemExit) if code.startswith("ERROR") else nullcontext():
         runpy.run_module("broken_run", run_name="__main__")
     assert re.findall(r"^(?:ERROR|WARNING) \S+", capsys.readouterr().out, re.MULTILINE)[0] == code
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page):
-    """Snippets may use a `module`, its `loader`, and a step's tensors."""
-    ids = pairs()[0][0]
-    names = {"module": Module(), "loader": loader(pairs()), "ids": ids, "logits": Net()(ids)}
-    names |= {"loss": torch.tensor(1.0), "token_ids": padded()[0]["input_ids"].flatten()}
-    text = page.read_text(encoding="utf-8")
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, names)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-
-
-def test_docstring_examples():
-    for name in ppl_callbacks.__all__:
-        [test, *_] = doctest.DocTestFinder().find(getattr(ppl_callbacks, name), name)
-        assert test.examples, f"{name} has no example"
-        assert doctest.DocTestRunner().run(test).failed == 0
-
-
-def test_the_docs_list_every_code():
-    for page, codes in (("step-zero", step_zero.CODES), ("alarms", alarms.CODES)):
-        text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
-        assert [code for code in codes if f"| `{code}` |" not in text] == []

@@ -80,6 +80,7 @@ class Functions:
             return None
         if recorder.training and not recorder.surveying and not torch.is_grad_enabled():
             return None
+        recorder.needs.functions = True
         attempt = Attempt(fused.key_of(function, given), given, recorder.last)
         proof = attempt.proof = self._proofs.get(attempt.key)
         if proof is not None:

@@ -84,6 +84,7 @@ class Needs:
 
     head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
     picks: bool = False  # follow the batch's ids
+    functions: bool = False  # an `autograd.Function` may be a loss, or hold one
     every_op: bool = False
 
 
@@ -344,7 +345,8 @@ class Recorder:
         """Whether this loss could count. In training one with no gradient is only logged."""
         if torch.compiler.is_compiling() or not self.training or result.requires_grad:
             return True
-        self.may_recompute |= self.inside_functions > 0  # a reentrant checkpoint will run it again
+        if self.inside_functions:  # a reentrant checkpoint will run it again
+            self.may_recompute = self.needs.functions = True
         return self.surveying and not self.inside_functions
 
     def add(

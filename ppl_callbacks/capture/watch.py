@@ -204,7 +204,8 @@ class Watch:
     def start(self, every_op: bool) -> None:
         global latest
         recorder = self.recorder
-        wanted = [APPLY, BACKWARD] if recorder.training else [APPLY]
+        # Changing `Function` makes Python visit its hundreds of subclasses, so that is avoided.
+        wanted = [APPLY] * (every_op or recorder.needs.functions) + [BACKWARD] * recorder.training
         if every_op:
             wanted += _for_dynamo(loss_module_shortcut())
         else:
