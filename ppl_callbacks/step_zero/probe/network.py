@@ -30,14 +30,21 @@ class NetworkCall:
     traced: bool = False
 
 
-class _Latest:
+_START = NetworkCall(nn.Identity(), (), {}, None)
+
+
+@dataclass
+class Latest:
     """A compiled graph keeps running a hook that it has traced, so the hook is a plain function
     that writes here. Calls form a chain, since Dynamo would guard on a list's length.
     """
 
-    start = call = NetworkCall(nn.Identity(), (), {}, None)
-    device = "cpu"
+    call: NetworkCall
+    device: str = "cpu"
     failure: Exception | None = None  # a bug of ours, kept until we are out of the user's call
+
+
+_latest = Latest(_START)
 
 
 @never_compiled_alone
@@ -53,15 +60,15 @@ def _note_call(module: nn.Module, args: Any, kwargs: Any) -> None:
             with unwatched():
                 args, kwargs = copied(args), copied(kwargs)
         except Exception as error:
-            _Latest.failure = error
+            _latest.failure = error
             return
-    device = _Latest.device
+    device = _latest.device
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    _Latest.call = NetworkCall(
+    _latest.call = NetworkCall(
         module,
         args,
         kwargs,
-        _Latest.call,
+        _latest.call,
         autocast,
         torch.get_default_dtype(),
         torch.compiler.is_compiling(),
@@ -105,7 +112,7 @@ class NetworkCalls:
         self._depths: dict[nn.Module, int] = {}
         self._traced: set[nn.Module] = set()
         self._hooked: list[nn.Module] = []
-        _Latest.device = next((p.device.type for p in model.parameters()), "cpu")
+        _latest.device = next((p.device.type for p in model.parameters()), "cpu")
         for path, module in model.named_modules():
             inner = list(module.modules())
             # Calling through these would broadcast buffers, or start threads.
@@ -130,10 +137,10 @@ class NetworkCalls:
             self._traced.update(call.module for call in self.all() if call.traced)
             while self._hooked:
                 remove_pre_hook(self._hooked.pop())
-            _Latest.call, _Latest.failure = _Latest.start, None
+            _latest.call, _latest.failure = _START, None
 
     def all(self) -> list[NetworkCall]:
-        calls, call = [], _Latest.call
+        calls, call = [], _latest.call
         while call.before is not None:
             calls.append(call)
             call = call.before
@@ -141,8 +148,8 @@ class NetworkCalls:
 
     def outermost(self, inside: nn.Module) -> list[NetworkCall]:
         """The calls of the largest module that holds `inside`."""
-        if _Latest.failure is not None:
-            raise _Latest.failure
+        if _latest.failure is not None:
+            raise _latest.failure
         holding = {m for m in self._depths if any(x is inside for x in m.modules())}
         calls = [call for call in self.all() if call.module in holding]
         top = min(calls, key=lambda call: self._depths[call.module], default=None)
