@@ -19,7 +19,7 @@ from ppl_callbacks.step_zero.options import Options
 from ppl_callbacks.step_zero.probe import choose
 from ppl_callbacks.step_zero.probe.network import NetworkCalls
 from ppl_callbacks.step_zero.probe.recall import Recall
-from ppl_callbacks.step_zero.probe.untouched import untouched
+from ppl_callbacks.step_zero.probe.untouched import Snapshot, untouched
 from ppl_callbacks.step_zero.recorder import FirstStepRecorder, RangeGuard
 from ppl_callbacks.step_zero.rule import Rule
 from ppl_callbacks.step_zero.rules import CODES, RULES
@@ -124,7 +124,7 @@ class StepZero(Feature):
             setting, self._options, look, look.settle(True), recorder, choose.by_gradients
         )
         roots = [setting.model] * recorder.checkpointed
-        with untouched(setting.ranks.device, *roots):
+        with untouched(setting.ranks.device, Snapshot(*roots)):
             for evidence in dependence.PROBED:
                 step.maybe(evidence)
         if not isinstance(step.known.get(dependence.row_use), Missing | None):

@@ -23,7 +23,7 @@ from ppl_callbacks.capture.recorder import LOOKUPS, lookup_of
 from ppl_callbacks.capture.trail import weight_of
 from ppl_callbacks.step_zero.missing import Missing
 from ppl_callbacks.step_zero.probe.network import NetworkCall, copied
-from ppl_callbacks.step_zero.probe.untouched import untouched
+from ppl_callbacks.step_zero.probe.untouched import Snapshot, untouched
 from ppl_callbacks.step_zero.probe.usage import Usage
 from ppl_callbacks.tensors import full_tensor, is_sharded, own_shard
 from ppl_callbacks.upstream.torch import storage_key, unwatched, watched_again
@@ -67,6 +67,7 @@ class Recall:
         self._model, self._call, self._together = model, call, together
         self._all_can = all(together(call is not None))
         self._choices: list[Tensor] | None = None
+        self._snapshot: Snapshot | None = None
 
     def ask(self, question: Question) -> Outcome:
         if self._call is None:
@@ -91,9 +92,12 @@ class Recall:
         device = next(call.module.parameters()).device
         mode = Intervention(question, self._choices)
         args, kwargs = copied(call.args), copied(call.kwargs)
+        if self._snapshot is None:
+            _reshard(self._model)
+            self._snapshot = Snapshot(call.module)
         with ExitStack() as undo:
             undo.callback(_reshard, self._model)
-            undo.enter_context(untouched(device, call.module, args, kwargs))
+            undo.enter_context(untouched(device, self._snapshot, Snapshot(args, kwargs)))
             undo.callback(mode.undo_writes)
             if hasattr(call.module, "log_dict"):  # a LightningModule that logs from its `forward`
                 vars(call.module).update(log=_ignore, log_dict=_ignore)
@@ -200,13 +204,15 @@ class Intervention(TorchFunctionMode):
             question.on_logits(operands[0], True)
         if question.usage is not None:
             question.usage.see(name, operands, result)
-        results = [
-            x for x in ops.results_of(result) if isinstance(x, Tensor) and x.layout == torch.strided
-        ]
-        given = {id(storage_key(x)) for x in operands if x.layout == torch.strided}
-        self._made.update({id(storage_key(x)) for x in results} - given)
-        for tensor in results:
-            if not tensor.is_floating_point() or tensor.ndim < 2:
+        for tensor in ops.results_of(result):
+            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+                continue
+            storage = storage_key(tensor)
+            if id(storage) not in self._made and all(
+                storage_key(x) is not storage for x in operands
+            ):
+                self._made.add(id(storage))
+            if tensor.ndim < 2 or not tensor.is_floating_point():
                 continue
             is_wide, leading = tensor.shape[-1] == question.classes, tensor.shape[:-1]
             projects = is_wide and name in ops.PROJECTIONS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 import sys
 import warnings
@@ -22,15 +23,30 @@ FRAMEWORKS = (
     "torch.", "pytorch_lightning.", "lightning.", "lightning_fabric.", "accelerate.", "deepspeed.",
     "logging", "threading", "wandb.", "datasets.", "ppl_callbacks.",
 )  # fmt: skip
+UNCHANGING = (type(None), str, int, float, type, ModuleType)
 MAX_ITEMS = 100_000  # in one container. A larger one is a data set or a vocabulary, not state
 
 
-@contextmanager
-def untouched(device: torch.device, *roots: Any) -> Iterator[None]:
-    """Put back the random state, and all that can be reached from the roots but the parameters.
+class Snapshot:
+    """All that can be reached from some roots but the parameters. It can be put back many times.
 
     That is attributes, containers, buffers and other tensors, generators, and closures' variables.
     """
+
+    def __init__(self, *roots: Any) -> None:
+        self._empty: list[Any] = []  # most are: each module has a dozen tables of hooks
+        self._restores = list(_snapshots(roots, self._empty))
+
+    def put_back(self) -> None:
+        for restore in reversed(self._restores):
+            restore()
+        for container in filter(None, self._empty):
+            container.clear()
+
+
+@contextmanager
+def untouched(device: torch.device, *snapshots: Snapshot) -> Iterator[None]:
+    """Put back the random state and the snapshots, and let no warning out."""
     with ExitStack() as undo:
         on_device = device.type != "cpu"
         undo.enter_context(torch.random.fork_rng([device] * on_device, device_type=device.type))
@@ -38,20 +54,16 @@ def untouched(device: torch.device, *roots: Any) -> Iterator[None]:
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
         undo.enter_context(warnings.catch_warnings(action="ignore"))
-        for restore in _snapshots(roots):
-            undo.callback(restore)
+        for snapshot in snapshots:
+            undo.callback(snapshot.put_back)
         yield
 
 
-def _snapshots(roots: Any) -> Iterator[Callable[[], Any]]:
+def _snapshots(roots: Any, empty: list[Any]) -> Iterator[Callable[[], Any]]:
     seen, stack = set(), list(roots)
     while stack:
         value = stack.pop()
-        if (
-            id(value) in seen
-            or value is None
-            or isinstance(value, str | int | float | type | ModuleType)
-        ):
+        if isinstance(value, UNCHANGING) or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
@@ -60,7 +72,9 @@ def _snapshots(roots: Any) -> Iterator[Callable[[], Any]]:
                 memory = own_shard(value).data
                 yield partial(_put_back, memory, memory.clone())
         elif isinstance(value, dict | list | deque | set | tuple):
-            if len(value) <= MAX_ITEMS:
+            if not value:
+                empty += [value] * (not isinstance(value, tuple))
+            elif len(value) <= MAX_ITEMS:
                 items = dict(value) if isinstance(value, dict) else list(value)
                 stack += items.values() if isinstance(items, dict) else items
                 if not isinstance(value, tuple):
@@ -117,7 +131,7 @@ def _refill(container: Any, items: Any) -> None:
     pairs = isinstance(container, dict)
     now = [*container.keys(), *container.values()] if pairs else list(container)
     then = [*items.keys(), *items.values()] if pairs else items
-    if len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True)):
+    if len(now) != len(then) or any(map(operator.is_not, now, then)):
         container.clear()
         if pairs:
             for key, item in items.items():
