@@ -21,10 +21,12 @@ from ppl_callbacks.output.results import Output
 from ppl_callbacks.tally.evaluation import EvaluationTally, LoaderSums, Pass
 from ppl_callbacks.tally.repeats import Repeats
 from ppl_callbacks.tally.training import Batches, Place, TrainingTally
+from ppl_callbacks.tensors import trim_heap
 from ppl_callbacks.upstream.torch import unwatched
 
 MAX_UNPOOLED_BATCHES = 10_000  # bounds memory where logging points are far apart, or off
 
+TRIM_EVERY_LOADERS = 4
 NOTICES = "Explaining a missing figure"
 
 Figures = dict[str, float]
@@ -251,6 +253,8 @@ class Run:
         """`stage` is "val", "test", or "sanity" for a pass that is not logged."""
         if loader != self._loader and self._loader in self._evaluations:
             self._guarded(CAPTURE, self._evaluations[self._loader].flush)
+            if (loader + 1) % TRIM_EVERY_LOADERS == 0 and self._setting.ranks.device.type == "cpu":
+                trim_heap()
         self._batch = Batch(batch, rows_hint, False, self._group_by is not None)
         self._stage, self._loader = stage, loader
         wants_rows = has_repeats or self._keeps_rows or self._group_by is not None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+
 import torch
 from torch import Tensor
 
@@ -28,6 +31,14 @@ def full_tensor(tensor: Tensor) -> Tensor:
 def own_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, detached, with no collective."""
     return (tensor.to_local() if is_sharded(tensor) else tensor).detach()  # type: ignore[attr-defined]
+
+
+def trim_heap() -> None:
+    """Have glibc return its free pages. Small tensors that we keep split the holes that the CPU's
+    logits leave, so that the next logits no longer fit and the heap grows.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def mix(values: Tensor) -> Tensor:
