@@ -21,6 +21,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/metric.py
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/once.py
 	$(BIN)/python benchmarks/commands.py
 
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml
