@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # Our own tensor work runs under this, so that no function mode sees it: not ours, and not the one
 # behind `torch.set_default_device`.
@@ -68,6 +68,16 @@ def add_pre_hook(module: Any, hook: Any) -> None:
 def remove_pre_hook(module: Any) -> None:
     module._forward_pre_hooks.pop(HOOK_KEY, None)
     module._forward_pre_hooks_with_kwargs.pop(HOOK_KEY, None)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the weights that FSDP keeps gathered for a backward pass. They would go stale."""
+    for module in model.modules():
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()  # type: ignore[operator]
+        elif "_fsdp_wrapped_module" in module._modules and (handle := module._handle):
+            if handle.uses_sharded_strategy:  # type: ignore[union-attr]
+                handle.reshard(free_unsharded_flat_param=True)  # type: ignore[union-attr,operator]
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor | None:

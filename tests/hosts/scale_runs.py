@@ -1,6 +1,7 @@
 """Runs on several real processes. Each rank starts this file, as a cluster would."""
 
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -34,7 +35,9 @@ from kit import (
 )  # fmt: skip
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from scenarios import HOSTS, LanguageModel, Scenario, samples, truth
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset
@@ -291,6 +294,26 @@ def fsdp2_in_a_loop():
     assert loop.figures["train/tokens_seen"] == 16 * 96
     assert {"answer-visible", "no-gradient", "not-in-optimizer"} <= {*callbacks[0].report.checked}
     assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
+
+
+def fsdp1_in_a_loop():
+    """48 predictions a batch, which is also the number of rows of one weight."""
+    joined()
+    strategies = (ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP)
+    for strategy, own_parameters in itertools.product(strategies, (False, True)):
+        weights = []
+        for callbacks in ([], all_three()):
+            torch.manual_seed(0)
+            net = FSDP(
+                Net(), sharding_strategy=strategy, use_orig_params=own_parameters,
+                device_id=torch.device("cpu"), auto_wrap_policy=ModuleWrapPolicy([Attention]),
+            )  # fmt: skip
+            loop = train_in_a_loop(net, net, callbacks, pairs(16, rows=2)[RANK::2])
+            weights.append([p.detach().clone() for p in net.parameters()])
+        assert all(map(torch.equal, *weights)), (strategy, own_parameters)
+        assert loop.figures["train/tokens_seen"] == 16 * 48
+        assert "answer-visible" in callbacks[0].report.checked, callbacks[0].report
+        assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
 
 
 def replicas():

@@ -26,7 +26,7 @@ from ppl_callbacks.step_zero.probe.network import NetworkCall, copied
 from ppl_callbacks.step_zero.probe.untouched import Snapshot, untouched
 from ppl_callbacks.step_zero.probe.usage import Usage
 from ppl_callbacks.tensors import full_tensor, is_sharded, own_shard
-from ppl_callbacks.upstream.torch import storage_key, unwatched, watched_again
+from ppl_callbacks.upstream.torch import reshard, storage_key, unwatched, watched_again
 
 CHOICES = ("topk", "sort", "max", "min", "argmax", "argmin", "argsort", "multinomial")
 # After these, a change anywhere moves every state a little: one scale for a tensor, or an FFT.
@@ -93,10 +93,10 @@ class Recall:
         mode = Intervention(question, self._choices)
         args, kwargs = copied(call.args), copied(call.kwargs)
         if self._snapshot is None:
-            _reshard(self._model)
+            reshard(self._model)
             self._snapshot = Snapshot(call.module)
         with ExitStack() as undo:
-            undo.callback(_reshard, self._model)
+            undo.callback(reshard, self._model)
             undo.enter_context(untouched(device, self._snapshot, Snapshot(args, kwargs)))
             undo.callback(mode.undo_writes)
             if hasattr(call.module, "log_dict"):  # a LightningModule that logs from its `forward`
@@ -118,11 +118,9 @@ def _ignore(*_: Any, **__: Any) -> None:
     pass
 
 
-def _reshard(model: nn.Module) -> None:
-    """FSDP2 keeps the outermost weights gathered for a backward pass. They would go stale."""
-    for module in model.modules():
-        if hasattr(module, "reshard") and hasattr(module, "unshard"):
-            module.reshard()  # type: ignore[operator]
+def _is_gathering_weights() -> bool:
+    """From a method that `__torch_function__` calls: whether the op is a sharding wrapper's."""
+    return sys._getframe(3).f_globals.get("__name__", "").startswith(GATHERS_WEIGHTS)
 
 
 def _write_back(memory: Tensor, values: Tensor) -> None:
@@ -223,12 +221,14 @@ class Intervention(TorchFunctionMode):
                 self._used |= question.usage.behind([tensor]) if question.usage else 0
             elif leading in question.shapes and tensor.shape[-1] > 1 and not self._at_head:
                 earlier = self._states.get(leading)
+                if id(storage) not in self._made or _is_gathering_weights():
+                    continue  # a weight that happens to have this shape
                 if not is_wide or earlier is None or earlier.shape[-1] == question.classes:
                     self._states[leading] = tensor
 
     def _save(self, name: str, target: Any) -> None:
         """Keep what a write to a parameter, or to any other tensor from before the call, loses."""
-        if sys._getframe(2).f_globals.get("__name__", "").startswith(GATHERS_WEIGHTS):
+        if _is_gathering_weights():
             return
         for tensor in ops.results_of(target):
             if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
