@@ -79,7 +79,11 @@ def has_fsdp(model: nn.Module) -> bool:
     fsdp = any(
         hasattr(m, "unshard") or "_fsdp_wrapped_module" in m._modules for m in model.modules()
     )
-    return fsdp or any(hasattr(p, "ds_id") for p in model.parameters())
+    return fsdp or has_zero_3(model)
+
+
+def has_zero_3(model: nn.Module) -> bool:
+    return any(hasattr(p, "ds_id") for p in model.parameters())
 
 
 def is_sharded_model(model: nn.Module) -> bool:

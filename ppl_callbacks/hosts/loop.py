@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ppl_callbacks.capture.watch import Replacement
-from ppl_callbacks.distributed import Ranks
+from ppl_callbacks.distributed import Ranks, has_zero_3
 from ppl_callbacks.feature import Feature, Moment, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts import common
+from ppl_callbacks.hosts.batches import Batches, Turns
 from ppl_callbacks.hosts.repeats import repeats_in
 from ppl_callbacks.output.console import say, show_figures
 from ppl_callbacks.output.results import Output
@@ -25,26 +26,11 @@ from ppl_callbacks.tally.training import Place
 from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_frame
 
 T = TypeVar("T")
-
-
-class Batches(Generic[T]):
-    """What `Loop.train` returns. Each `for` over it owns its generator, so `break` closes that."""
-
-    def __init__(self, batches: Iterable[T], iterate: Callable[[], Iterator[T]]) -> None:
-        self._batches, self._iterate = batches, iterate
-
-    def __iter__(self) -> Iterator[T]:
-        return self._iterate()
-
-    def __next__(self) -> T:
-        return next(self._iterator)
-
-    @cached_property
-    def _iterator(self) -> Iterator[T]:
-        return self._iterate()
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
+MAX_ACCUMULATED_BATCHES = 2048
+NO_STEP = (
+    "no optimizer step has run inside `loop.train`, so every point is logged at step 0. Let it "
+    "wrap the loop that calls optimizer.step(), as in `for step in loop.train(range(steps))`."
+)
 
 
 class Loop:
@@ -56,7 +42,8 @@ class Loop:
 
     Args:
         model: The model as you call it, wrapped or not.
-        optimizer: Its optimizer, or a list of them, or None if you only evaluate.
+        optimizer: Its optimizer, or a list of them. None if you only evaluate, or update the
+            weights yourself.
         callbacks: By default all three.
         log: Gets `(figures, step)` for each point. By default they go to the active W&B run, or
             else to the terminal.
@@ -85,9 +72,8 @@ class Loop:
         self._model, self._log, self._every = model, log, log_every_n_steps
         self._epoch = self._index = 0  # of the next training batch
         self._started = self._resumed = self._validated = False
-        self._open: tuple[Any, int | None] | None = (
-            None  # the batch in hand, and its epoch's length
-        )
+        self._fits = bool(self._optimizers)
+        self._open: tuple[Any, int | None] | None = None  # the batch, and its epoch's length
         self._stepped = self._should_stop = self._is_reopened = False
         self._logged_at, self._loss_scale = 0, 1.0
 
@@ -142,16 +128,17 @@ class Loop:
             ranks.rank == 0, WandbSink(_wandb_run, "trainer/global_step", self._named), self._keep
         )
         setting = Setting(
-            self._model, ranks, bool(self._optimizers), lambda: self._optimizers,
+            self._model, ranks, self._fits, lambda: self._optimizers,
             lambda: self._validated, has_wandb=_wandb_run() is not None, has_all_optimizers=False,
         )  # fmt: skip
         return Run(setting, self, self.callbacks, output)
 
     # Training
 
-    def _train(self, batches: Iterable[T]) -> Iterator[T]:
-        if not self._optimizers:
-            raise ValueError("Loop.train needs the optimizer: pass Loop(model, optimizer).")
+    def _train(self, batches: Iterable[T]) -> Turns[T]:
+        if not self._fits:  # any run so far only evaluated
+            self._fits = True
+            vars(self).pop("_run", None)
         run, caller = self._run, loop_frame()
         if not self._started:
             self._started = True
@@ -164,16 +151,14 @@ class Loop:
                 self._open, self._is_reopened = (batch, length), False
                 run.begin_step(batch, caller)
                 try:
-                    yield batch
+                    is_last = yield batch
                 except GeneratorExit:
                     # After an exception the other ranks may never come to a collective.
-                    if self._open is None or not left_loop_on_purpose():
+                    if not (is_last := self._open is not None and left_loop_on_purpose()):
                         run.crash()
                         raise
-                    self._end_batch()
-                    break
                 self._end_batch()
-                if self._should_stop:
+                if is_last or self._should_stop:
                     break
             self._open, self._epoch, self._index = None, self._epoch + 1, 0
             self._point("end")
@@ -181,6 +166,14 @@ class Loop:
     def _leave_training(self) -> None:
         self._open = None
         self._run.close()
+
+    @cached_property
+    def _is_told_late(self) -> bool:
+        """Whether there is no safe moment before an update, so the run hears of it afterwards.
+
+        ZeRO-3 steps its optimizer in the midst of its own work, where the network must not run.
+        """
+        return not self._optimizers or has_zero_3(self._model)
 
     def _hook_updates(self, undo: ExitStack) -> None:
         for optimizer in self._optimizers:
@@ -209,7 +202,8 @@ class Loop:
     def _before_update(self, *_: Any) -> None:
         self._stepped = True
         try:
-            self._run.before_update()
+            if not self._is_told_late:
+                self._run.before_update()
         except BaseException:
             self._open = None
             raise
@@ -219,22 +213,32 @@ class Loop:
     def _after_update(self, *_: Any) -> None:
         self._run.pause(False)
 
+    @property
+    def _has_updated(self) -> bool:
+        """In this batch. With no optimizer, each batch that has a backward pass is a step."""
+        return self._stepped if self._optimizers else self._run.ran_backward
+
     def _end_batch(self) -> None:
         if self._open is None:
             return
         (batch, length), run = self._open, self._run
+        if self._is_told_late and self._has_updated:
+            self._stepped = True
+            run.before_update()
         if self._is_reopened and not run.ran_backward:
             run.abandon_step()
         else:
             run.end_step(Place(self.updates + 1, self._epoch, self._index, length), batch)
         self._index += not self._is_reopened
         self.updates, self._stepped = self.updates + self._stepped, False
+        if not self.updates and (self._epoch > 1 or self._index > MAX_ACCUMULATED_BATCHES):
+            run.output.notices.once(NO_STEP)
         if self.updates // self._every > self._logged_at // self._every:
             self._point("point")
 
     def _finish_batch_so_far(self) -> None:
         """Count the batch in hand if it has been trained on, and watch on in case more follows."""
-        if self._open is not None and self._run.ran_backward and self._stepped:
+        if self._open is not None and self._run.ran_backward and self._has_updated:
             self._run.step_returned(None)
             self._end_batch_alone()
             self._reopen(counted=True)
@@ -256,7 +260,7 @@ class Loop:
 
     # Evaluation
 
-    def _evaluate(self, stage: str, batches: Iterable[T], name: str) -> Iterator[T]:
+    def _evaluate(self, stage: str, batches: Iterable[T], name: str) -> Turns[T]:
         run, caller, counted = self._run, loop_frame(), self._run.ran_backward
         self._validated |= stage == "val"
         if counted:
@@ -268,14 +272,14 @@ class Loop:
                 repeats = repeats_in(batches, index)
                 run.begin_batch(stage, 0, batch, caller, rows, bool(repeats))
             try:
-                yield batch
+                is_last = yield batch
             except GeneratorExit:
-                if not left_loop_on_purpose():
+                if not (is_last := left_loop_on_purpose()):
                     run.abandon_pass(stage)
                     raise
-                run.end_batch(batch, repeats)
-                break
             run.end_batch(batch, repeats)
+            if is_last:
+                break
         self._set_name = name
         self._write(run.end_pass(stage, [name], name))
         self._set_name = ""

@@ -117,8 +117,38 @@ def test_named_sets_and_a_loop_that_only_evaluates(capsys):
         3 * TOKENS,
     )
     assert "step 0: test/code/ppl" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="needs the optimizer"):
-        next(loop.train(pairs()))
+
+
+def test_weights_that_are_updated_by_hand():
+    loop = Loop(net := Net(), None, *(callbacks := all_three()))
+    for x, y in loop.validate(pairs(2, length=9)):
+        cross_entropy(net(x), y)
+    for x, y in loop.train(pairs(120)):
+        net.zero_grad()
+        cross_entropy(net(x), y).backward()
+        for parameter in net.parameters():
+            parameter.data.add_(parameter.grad, alpha=-0.1)
+    assert (loop.updates, loop.figures["train/tokens_seen"]) == (120, 120 * TOKENS)
+    assert {"answer-visible", "loss-scale"} <= {*callbacks[0].report.checked}
+    assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
+
+
+def test_a_loop_that_wraps_only_the_micro_batches_is_told():
+    net, loop, _, _ = set_up()
+    with says("no optimizer step has run inside"):
+        for _ in range(3):
+            for x, y in loop.train(pairs(2)):
+                cross_entropy(net(x), y).backward()
+
+
+def test_batches_drawn_with_next_are_logged_on_close():
+    _, loop, train_on, points = set_up()
+    batches = loop.train(itertools.cycle(pairs()))
+    for _ in range(3):
+        train_on(next(batches))
+    batches.close()
+    assert is_all_off()
+    assert [(x["step"], x["train/tokens"]) for x in points] == [(3, 3 * TOKENS)]
 
 
 @pytest.mark.parametrize("overflows", [False, True])

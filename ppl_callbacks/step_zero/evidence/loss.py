@@ -180,7 +180,7 @@ class Scale:
 def scale(step: ExaminedStep) -> Scale:
     tokens, scaling, calls = step.totals.tokens, step.look.scaling, step.calls
     if not (scaling.known or step.look.update_follows or scaling.right_divisor):
-        raise Missing("the loop accumulates gradients, so its loss may be scaled for that")
+        raise Missing("no update followed this batch, so its loss may be scaled for accumulation")
     loss, criterion = step.get(step_loss), step.totals.nats
     detail = step.recorder.details.get(calls[0])
     if detail and detail.criterion is not None and step.settled.choice.calls == calls[:1]:  # type: ignore[union-attr]
