@@ -316,6 +316,20 @@ def fsdp1_in_a_loop():
         assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
 
 
+def sharded_optimizer():
+    """As in ZeRO, each rank's optimizer holds a flat copy of its share of the weights."""
+    joined()
+    net, check = Net(), StepZeroCheck()
+    share = torch.nn.utils.parameters_to_vector(net.parameters()).detach().chunk(WORLD)[RANK]
+    optimizer = torch.optim.SGD([share := torch.nn.Parameter(share)], 0.1)
+    for index, (x, y) in enumerate(Loop(net, optimizer, check).train(pairs(8)[RANK::2])):
+        cross_entropy(net(x), y).backward()
+        if index % 2:
+            share.grad = torch.cat([p.grad.flatten() for p in net.parameters()]).chunk(WORLD)[RANK]
+            optimizer.step()
+    assert (alarms(check.report), "not-in-optimizer" in check.report.checked) == ([], True)
+
+
 def replicas():
     joined()
     for fault in (None, "bypassed", "never wrapped"):

@@ -62,7 +62,9 @@ def test_unequal_ranks_never_hang():
 
 
 def test_findings_are_shared():
-    launch(["shared_data", "one_rank_stops_all", "alarms_agree", "replicas"], 2)
+    launch(
+        ["shared_data", "one_rank_stops_all", "alarms_agree", "replicas", "sharded_optimizer"], 2
+    )
 
 
 def test_our_trouble_and_signals_hang_nothing():

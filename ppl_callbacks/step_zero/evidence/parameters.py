@@ -61,10 +61,10 @@ def unheld(step: ExaminedStep) -> Unheld:
             p for p in strangers
             if p.grad is not None or p.itemsize > sample.itemsize or p.device != sample.device
         ]  # fmt: skip
-        size = sum(p.numel() for p in left.values())
-        if sum(p.numel() for p in masters) * step.setting.ranks.size >= size:
+        share = sum(p.numel() for p in left.values()) // step.setting.ranks.size  # of one rank
+        if masters and sum(p.numel() for p in masters) >= share:
             left = {}
-        elif sum(p.numel() for p in strangers) >= size and not step.look.update_follows:
+        elif sum(p.numel() for p in strangers) >= share and not step.look.update_follows:
             raise Missing("the gradients are still being accumulated", "gradients")
     return Unheld(list(left), len(trained), len(strangers))
 
