@@ -31,7 +31,7 @@ REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
     "masked_scatter", "setitem", "copy", "zero", "fill", "index_fill", "index_put", "index_add",
     "scatter", "scatter_add", "gather", "take", "take_along_dim", "dot", "inner", "matmul", "mm",
     "mv", "bmm", "einsum", "pad", "expand", "expand_as", "cumsum", "tril", "triu", "topk", "sort",
-    "pack_padded_sequence",
+    "pack_padded_sequence", "logsumexp",
 }  # fmt: skip
 # Ops whose result describes the losses, and is nobody's loss.
 STATISTICS = {

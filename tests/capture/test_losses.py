@@ -141,6 +141,7 @@ MASKS = {
         [r[:n] for r, n in zip(x, keep.sum(1), strict=True)]
     ).mean(),
     "rows, then cells": lambda x, keep: (x[keep[:, 0]] * keep[keep[:, 0]]).sum() / keep.sum(),
+    "logsumexp": lambda x, keep: x[keep].logsumexp(0),
     "logged unmasked": lambda x, keep: (x.mean(), (x * keep).sum() / keep.sum())[1],
 }
 
