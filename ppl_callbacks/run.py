@@ -20,7 +20,7 @@ from ppl_callbacks.meeting import Meeting
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.tally.evaluation import EvaluationTally, LoaderSums, Pass
 from ppl_callbacks.tally.repeats import Repeats
-from ppl_callbacks.tally.training import Batches, Place, TrainingTally
+from ppl_callbacks.tally.training import Place, TrainingTally
 from ppl_callbacks.tensors import trim_heap
 from ppl_callbacks.upstream.torch import unwatched
 
@@ -191,7 +191,8 @@ class Run:
             if CAPTURE not in shared:
                 return {}, []
             drained, extras = zip(*shared[CAPTURE], strict=True)
-            batches = self._guarded(CAPTURE, Batches.pooled, list(drained), moment, updates, step)
+            pooled = self._training.pooled
+            batches = self._guarded(CAPTURE, pooled, list(drained), moment, updates, step)
             if batches is None:
                 return {}, []
             self._hear(True, set(batches.refusals), batches.totals.tokens > 0)

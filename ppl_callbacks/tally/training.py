@@ -21,6 +21,7 @@ from ppl_callbacks.totals import TextSize, Totals
 
 # The worst rows are named for the first few batches that cost this much more than the median.
 COSTLY_NATS, COSTLY_BATCHES, WORST_ROWS = 0.3, 16, 3
+REWARDS_END_AFTER = 50  # batches in a row that push no target down
 
 
 class Place(NamedTuple):
@@ -60,10 +61,11 @@ class Batches:
     step: int = 0
 
     @classmethod
-    def pooled(cls, ranks: list[Batches], moment: str, updates: int, step: int) -> Batches:
+    def pooled(
+        cls, ranks: list[Batches], under_rewards: bool, moment: str, updates: int, step: int
+    ) -> Batches:
         refusals = sum((one.refusals for one in ranks), Counter[Refusal]())
-        if Refusal.PUSHES_DOWN in refusals:
-            # Under rewards, a batch that happens to push nothing down is no sample of the text.
+        if under_rewards:  # a batch that happens to push nothing down is no sample of the text
             refusals[Refusal.PUSHES_DOWN] += sum(len(one.scores) for one in ranks)
             ranks = []
         scores = [score for one in ranks for score in one.scores]
@@ -95,6 +97,7 @@ class TrainingTally:
         self._loaders: Labels | None = None
         self._places: dict[int, Place] = {}
         self._count = 0
+        self._in_doubt = 0  # batches that must still pass without pushing a target down
 
     def __len__(self) -> int:
         return len(self._places)
@@ -121,6 +124,14 @@ class TrainingTally:
         return Batches(
             self._by_batch(rows, places), refusals, text, rows.vocab_size, groups, loaders
         )
+
+    def pooled(self, ranks: list[Batches], moment: str, updates: int, step: int) -> Batches:
+        """Every rank's drained batches as one."""
+        pushes_down = any(Refusal.PUSHES_DOWN in one.refusals for one in ranks)
+        scored = max(len(one.scores) for one in ranks)
+        under_rewards = pushes_down or 0 < scored < self._in_doubt
+        self._in_doubt = REWARDS_END_AFTER if pushes_down else self._in_doubt - scored
+        return Batches.pooled(ranks, under_rewards, moment, updates, step)
 
     def _by_batch(self, rows: Rows, places: dict[int, Place]) -> list[BatchScore]:
         if not rows.spans:

@@ -1,5 +1,6 @@
 """The same scenarios in all three hosts."""
 
+import itertools
 import math
 
 import pytest
@@ -102,6 +103,18 @@ def test_preference_tuning_gets_no_figure_and_no_alarm(host):
         logged = Scenario(LanguageModel(loss=preference)).run(host, check, monitor, watch)
     assert not [key for key in logged if key.endswith("ppl")]
     assert (alarms(check.report), watch.findings) == ([], [])
+
+
+def test_under_rewards_a_batch_that_pushes_nothing_down_gets_no_figure(host):
+    signs = itertools.cycle([-1, 1, 1])
+
+    def rewarded(z, y):
+        sums = cross_entropy(z, y, reduction="none").view(y.shape).sum(1)
+        return sums[0] + (next(signs) if z.requires_grad else -1) * sums[1]
+
+    with says("makes some targets less likely"):
+        logged = Scenario(LanguageModel(loss=rewarded), every=1).run(host, PerplexityMonitor())
+    assert "train/ppl" not in logged
 
 
 def test_saved_scores_do_not_depend_on_the_host_or_the_batches(host):
