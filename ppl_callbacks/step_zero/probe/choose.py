@@ -16,6 +16,7 @@ from ppl_callbacks.step_zero.probe.recall import RecallProbe
 from ppl_callbacks.step_zero.probe.states import HeadInput, head_rows
 
 KNOWN_SHARE = 0.5  # of the predictions must be traced to one hidden state, to trust the tracing
+MIN_AGREEING = 8  # or this many, if each is where it would be assumed to be
 
 
 def probed_ids(step: ExaminedStep, alignment: Alignment | None) -> Tensor:
@@ -47,10 +48,14 @@ def by_recall(step: ExaminedStep, alignment: Alignment | None) -> Probe:
     assumed = _assumed_cells(step, alignment, ids)
     if (traced := _head_input(step)) is not None:
         cells = traced.cells
-        if assumed is not None and traced.shape[:-1] == ids.shape:
-            cells = cells.where(cells >= 0, assumed)
         scored = torch.cat(step.part.targets) >= 0
-        if (traced.cells >= 0)[scored].float().mean() > KNOWN_SHARE and (cells >= 0)[scored].all():
+        known = (cells >= 0) & scored
+        is_trusted = known.sum() > KNOWN_SHARE * scored.sum()
+        if assumed is not None and traced.shape[:-1] == ids.shape:
+            # Rows that share a long prompt have equal states there, which cannot be told apart.
+            is_trusted |= known.sum() >= MIN_AGREEING and (cells == assumed)[known].all()
+            cells = cells.where(cells >= 0, assumed)
+        if is_trusted and (cells >= 0)[scored].all():
             options.append((traced.shape[:-1], cells, True))
     if assumed is not None:
         options += [(shape, assumed, False) for shape in (ids.shape, torch.Size([ids.numel()]))]
