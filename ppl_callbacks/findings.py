@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 Level = Literal["note", "warning", "error"]
+WRAPPER = re.compile(r"_(forward_module|orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ def listed(items: Sequence[object], most: int = 3) -> str:
     """The first few of some names or ids, for a message."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def listed_parameters(names: Sequence[str]) -> str:
+    """As the user knows them, without what wrappers add."""
+    return listed([WRAPPER.sub("", name) for name in names])
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ppl_callbacks.alarms.repeats import Repetition
 from ppl_callbacks.alarms.seen import Overlap
 from ppl_callbacks.alarms.spikes import Spike
 from ppl_callbacks.alarms.weights import Diverged, Stuck
-from ppl_callbacks.findings import Finding, finding, listed
+from ppl_callbacks.findings import Finding, finding, listed_parameters
 from ppl_callbacks.totals import Totals
 
 CODES = (
@@ -154,9 +154,8 @@ def weights_stuck(stuck: Stuck) -> Finding:
     every = len(stuck.names) == stuck.of
     which = f"none of the {stuck.of:,} trained tensors has"
     if not every:
-        which = (
-            f"{len(stuck.names):,} of {stuck.of:,} trained tensors ({listed(stuck.names)}) have not"
-        )
+        names = listed_parameters(stuck.names)
+        which = f"{len(stuck.names):,} of {stuck.of:,} trained tensors ({names}) have not"
     seen = f"{which} changed in {stuck.steps:,} steps, at a learning rate of {stuck.rate:.3g}."
     if not stuck.rate:
         meaning = "with a rate of zero, nothing is being learnt."
@@ -191,8 +190,8 @@ def ranks_diverge(diverged: Diverged) -> Finding:
         )
     return finding(
         "ranks-diverge", "warning",
-        f"{len(diverged.names):,} of {diverged.of:,} tensors ({listed(diverged.names)}) differ "
-        f"between ranks {diverged.ranks[0]} and {diverged.ranks[1]}.",
+        f"{len(diverged.names):,} of {diverged.of:,} tensors ({listed_parameters(diverged.names)}) "
+        f"differ between ranks {diverged.ranks[0]} and {diverged.ranks[1]}.",
         "each rank is training a model of its own, and a checkpoint holds only rank 0's.",
         fix,
     )  # fmt: skip

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 
 ADD_THE_LINE = (
-    "To get one, add `ppl_callbacks.record_logits(logits, targets)` to the step, or for a fused "
-    "loss `ppl_callbacks.record_loss(loss, targets, vocab_size)`."
+    "To say what to score, add `ppl_callbacks.record_logits(logits, targets)` to the step, or for "
+    "a fused loss `ppl_callbacks.record_loss(loss, targets, vocab_size)`."
 )
 
 

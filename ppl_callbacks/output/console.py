@@ -38,10 +38,12 @@ def show_report(report: Report, new: Sequence[Finding], again: bool) -> str:
         lines.append(_entry("not checked", f"{named}: {reason}"))
     lines += map(show_finding, new)
     ran = f"{len(report.checked)} of {len(report.checked) + len(report.not_checked)} checks ran"
-    if report.pending:
+    if report.pending and not any(found.level == "error" for found in report.findings):
         ran += f", and {len(report.pending)} will be tried again on the next batches"
     count = len(report.findings)
     outcome = f"{count} finding{'s' * (count > 1)}" if count else "No fault found"
+    if not count and len(report.checked) < len(report.not_checked):
+        outcome = "Too little was checked to tell"
     return "\n".join([*lines, f"{outcome}: {ran}."])
 
 
@@ -58,7 +60,7 @@ def _figures(report: Report) -> list[str]:
         frequencies = f["spread"] + f["prior"]
         text = f"{frequencies:+.2f} from the ids that it favours, {f['context']:+.2f} from context"
         lines.append(_entry("loss - ln V", text.replace("-0.00", "+0.00")))
-    if report.reading:
+    if report.reading and not report.findings:
         lines.append(_entry("", report.reading))
     if report.first_row:
         lines += [

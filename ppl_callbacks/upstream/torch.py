@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # Our own tensor work runs under this, so that no function mode sees it: not ours, and not the one
 # behind `torch.set_default_device`.
@@ -70,14 +70,14 @@ def remove_pre_hook(module: Any) -> None:
     module._forward_pre_hooks_with_kwargs.pop(HOOK_KEY, None)
 
 
-def reshard(model: nn.Module) -> None:
+def reshard(model: Any) -> None:
     """Free the weights that FSDP keeps gathered for a backward pass. They would go stale."""
     for module in model.modules():
-        if hasattr(module, "reshard") and hasattr(module, "unshard"):
-            module.reshard()  # type: ignore[operator]
-        elif "_fsdp_wrapped_module" in module._modules and (handle := module._handle):
-            if handle.uses_sharded_strategy:  # type: ignore[union-attr]
-                handle.reshard(free_unsharded_flat_param=True)  # type: ignore[union-attr,operator]
+        handle = module._handle if "_fsdp_wrapped_module" in module._modules else None
+        if handle is not None and handle.uses_sharded_strategy:
+            handle.reshard(free_unsharded_flat_param=True)
+        elif hasattr(module, "reshard") and hasattr(module, "unshard"):  # FSDP2
+            module.reshard()
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor | None:

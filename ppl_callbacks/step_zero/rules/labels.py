@@ -68,6 +68,14 @@ def labels_not_shifted(place: Placement, leak: Leak | None) -> Fault | None:
         unshifted, unsure = all_leak and (in_place or traced), False
     if not (unshifted or place.fed) or place.matched < NEARLY_ALL * place.compared:
         return None
+    if place.fed:
+        return Fault(
+            "the model is given the targets as an input, and each prediction reads its own. For "
+            f"example ids {place.targets}.",
+            "the model will learn to copy them, and perplexity will fall towards 1.",
+            "give the model only the tokens before each target. A decoder's input is the targets "
+            "moved one place to the right, after a start token.",
+        )
     return Fault(
         f"{place.matched:,} of {place.compared:,} scored targets equal the input token at the "
         f"prediction's own position. For example ids {place.targets}.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ppl_callbacks.findings import listed
+from ppl_callbacks.findings import listed, listed_parameters
 from ppl_callbacks.step_zero.evidence import parameters
 from ppl_callbacks.step_zero.rule import Fault, rule
 
@@ -17,7 +17,7 @@ def not_in_optimizer(unheld: parameters.Unheld) -> Fault | None:
     )
     return Fault(
         f"{len(unheld.names):,} of the {unheld.of:,} parameters that get a gradient are in no "
-        f"optimizer: {listed(unheld.names)}.{stale}",
+        f"optimizer: {listed_parameters(unheld.names)}.{stale}",
         "the model will not learn at all." if every else "they will never be updated.",
         "build the optimizer last, after resizing, adding adapters, wrapping or copying the model. "
         "Freeze what should not learn with requires_grad_(False).",
@@ -31,7 +31,7 @@ def no_gradient(names: list[str]) -> Fault | None:
         return None
     return Fault(
         f"{len(names):,} trainable parameters went into the predictions and got no gradient: "
-        f"{listed(names)}.",
+        f"{listed_parameters(names)}.",
         "the graph is cut between them and the loss, so they will never learn.",
         "look for detach() or no_grad(). Reentrant checkpointing after frozen embeddings does this "
         "too: pass use_reentrant=False, or call enable_input_require_grads().",

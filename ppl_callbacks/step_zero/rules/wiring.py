@@ -30,8 +30,8 @@ def answer_visible(leak: Leak, place: Placement) -> Fault | None:
         f"{len(leak.cells)} of {leak.tried} predictions that were tried depend on the input that "
         f"holds their own target, such as id {cell.target} at row {cell.row}, position "
         f"{cell.holder}. They see {'later inputs too' if later else 'nothing after it'}.",
-        "the model can read the answer. The first loss looks normal, then perplexity falls towards "
-        "1 while the model learns nothing.",
+        "the model can read the answer. The first loss may look normal. Then perplexity falls "
+        "towards 1 while the model learns nothing.",
         fix,
     )
 
