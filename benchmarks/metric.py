@@ -12,7 +12,7 @@ from common import DEVICE, hardware, quartiles, race, speedup
 from ppl_callbacks import Perplexity
 
 LARGE = [(4, 512, 50_257), (1, 1024, 128_256), (8, 512, 32_000)]
-SMALL = [(4, 64, 65), (8, 64, 65), (16, 256, 259), (2, 128, 8192)]
+SMALL = [(4, 64, 65), (8, 64, 65), (16, 256, 259), (2, 128, 8192), (1, 48, 32_000), (8, 128, 1500)]
 
 
 def contenders(shape, dtype):

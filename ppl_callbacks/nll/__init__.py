@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ppl_callbacks.nll.blocks import cpu_nll, is_small, portable_nll, small_totals, torch_nll
+from ppl_callbacks.nll.blocks import cpu_nll, fits_one_block, portable_nll, quick_totals, torch_nll
 from ppl_callbacks.tensors import full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.trouble import Notices
@@ -57,9 +57,9 @@ def kernel_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor | N
 
 def cpu_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float]:
     """The summed nats and the count of tokens, as numbers: on the CPU, reading them is free."""
-    if is_small(logits) and not is_sharded(logits):
+    if fits_one_block(logits) and not is_sharded(logits):
         with suppress(IndexError):  # explained below
-            if sums := small_totals(logits, targets, ignore_index):
+            if sums := quick_totals(logits, targets, ignore_index):
                 return sums
     nats = token_nll(logits, targets, ignore_index).sum(dtype=torch.float64)
     return nats.item(), (targets != ignore_index).count_nonzero().item()

@@ -12,8 +12,10 @@ from ppl_callbacks.tensors import widest_float
 
 BLOCK_LOGITS = 3 << 19  # 6 MB in float32, which stays in a CPU's cache
 PORTABLE_LOGITS = 1 << 20
-SMALL_LOGITS = 5 << 18  # below this, the number of ops matters more than the reads
+SMALL_LOGITS = 1 << 19  # below this, the number of ops matters more than the reads
+ONE_BLOCK_LOGITS = 5 << 19  # below this, splitting costs more than the cache gains
 EXACT_BELOW = 32  # nats, where float32 still resolves 4e-6
+MAX_SHIFT = 512  # in bits. Beyond it float32 is too coarse for the logits
 CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default  # reduction 0 is none, and 2 is sum
 NLL_AND_COUNT = torch.ops.aten.nll_loss_forward.default
 LOG2_E = torch.tensor(1 / math.log(2), dtype=torch.float32).item()  # as the kernel will round it
@@ -54,10 +56,25 @@ def is_small(logits: Tensor) -> bool:
     return logits.numel() <= SMALL_LOGITS and logits.shape[-1] <= 8192
 
 
-def small_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float] | None:
-    """Nats and tokens from two ops, or None where they would not be exact."""
-    rows = _rows(logits).log_softmax(1)
-    nats, tokens = NLL_AND_COUNT(rows, targets.reshape(-1), None, 2, ignore_index)
+def fits_one_block(logits: Tensor) -> bool:
+    """Whether `quick_totals` can take them. Past the small sizes, only if that needs no copy."""
+    is_plain = logits.dtype == torch.float32 and logits.is_contiguous()
+    return is_small(logits) or (is_plain and 0 < logits.numel() <= ONE_BLOCK_LOGITS)
+
+
+def quick_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float] | None:
+    """Nats and tokens of one block in the fewest ops, or None where they would not be exact."""
+    rows, ids = _rows(logits.detach()), targets.reshape(-1)
+    if is_small(logits):
+        nats, tokens = NLL_AND_COUNT(rows.log_softmax(1), ids, None, 2, ignore_index)
+    else:  # as in `cpu_nll`. Dividing by the target's own term undoes the rounding of its shift
+        shifts = NLL_AND_COUNT(rows, ids, None, 0, ignore_index)[0].mul_(LOG2_E)
+        if not shifts.abs().max().item() < MAX_SHIFT:
+            return None
+        terms = torch.add(shifts[:, None], rows, alpha=LOG2_E).exp2_()
+        own, scored = NLL_AND_COUNT(terms, ids, None, 0, ignore_index)[0], ids != ignore_index
+        nats = terms.sum(1).div_(own).neg_().log_().where(scored, 0).sum(dtype=torch.float64)
+        tokens = scored.count_nonzero()
     sums = (nats.item(), tokens.item())
     return sums if sums[0] <= EXACT_BELOW * sums[1] else None
 
@@ -94,7 +111,7 @@ def cpu_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     nats = scaled.sub_(shifts).add_(sums.double().log2_()).div_(LOG2_E).squeeze(-1)
 
     # Overflow, NaN, or logits so large that float32 is too coarse for them.
-    doubt = torch.maximum(nats / 64, shifts.squeeze(-1).abs() / 512)
+    doubt = torch.maximum(nats / 64, shifts.squeeze(-1).abs() / MAX_SHIFT)
     if not all_scored:
         nats, doubt = nats.where(scored, 0), doubt.where(scored, 0)
     if not doubt.max().item() < 1:

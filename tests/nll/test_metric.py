@@ -75,6 +75,21 @@ def test_every_token_is_within_1e_5_of_float64(dtype, shape, scale, offset, view
     assert (path(logits, targets, -100).flatten() - expected).abs().max() < 1e-5
 
 
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    shape=st.sampled_from([(1, 65), (2, 128_000), (3, 9, 33_000), (2500, 259)]),
+    scale=st.sampled_from([0.01, 1, 8, 60]),
+    offset=st.sampled_from([0, -100, 330, 20_000]),
+    seed=st.integers(0, 1000),
+)
+def test_the_metric_is_within_1e_5_of_float64_at_any_size(shape, scale, offset, seed):
+    torch.manual_seed(seed)
+    logits, targets = torch.randn(shape) * scale + offset, torch.randint(shape[-1], shape[:-1])
+    targets.view(-1)[1::3] = -100
+    (nats, tokens), totals = reference(logits, targets), measured(logits, targets).totals()
+    assert (totals.tokens, totals.nll) == (tokens, pytest.approx(nats / tokens, abs=1e-5))
+
+
 @pytest.mark.parametrize("classes", [9, 70_000])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_broken_logits_give_nan_only_where_scored(classes, poison):
