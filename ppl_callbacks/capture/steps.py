@@ -113,6 +113,7 @@ class Capture:
         if isinstance(loss, Tensor):
             self._recorder.safely(self._recorder.mark_root, loss)
         self._watch.stop_seeing()
+        self._recorder.outermost = None  # that frame would keep the step's graph alive
 
     def pause(self, paused: bool) -> bool:
         """Returns whether it was paused before."""
