@@ -12,7 +12,7 @@ from ppl_callbacks.tensors import widest_float
 
 BLOCK_LOGITS = 3 << 19  # 6 MB in float32, which stays in a CPU's cache
 PORTABLE_LOGITS = 1 << 20
-SMALL_LOGITS = 1 << 19  # below this, the number of ops matters more than the reads
+SMALL_LOGITS = 1 << 18  # below this, the number of ops matters more than the reads
 ONE_BLOCK_LOGITS = 5 << 19  # below this, splitting costs more than the cache gains
 EXACT_BELOW = 32  # nats, where float32 still resolves 4e-6
 MAX_SHIFT = 512  # in bits. Beyond it float32 is too coarse for the logits
@@ -57,9 +57,9 @@ def is_small(logits: Tensor) -> bool:
 
 
 def fits_one_block(logits: Tensor) -> bool:
-    """Whether `quick_totals` can take them. Past the small sizes, only if that needs no copy."""
-    is_plain = logits.dtype == torch.float32 and logits.is_contiguous()
-    return is_small(logits) or (is_plain and 0 < logits.numel() <= ONE_BLOCK_LOGITS)
+    """Whether `quick_totals` can take them, with the copy that some need."""
+    copies = 1 if logits.dtype == torch.float32 and logits.is_contiguous() else 2
+    return 0 < logits.numel() * copies <= ONE_BLOCK_LOGITS and logits.dtype != torch.float64
 
 
 def quick_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[float, float] | None:
