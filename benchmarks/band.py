@@ -1,17 +1,14 @@
-"""StepZeroCheck beside a fixed band around ln V, on the cases of tests/test_step_zero.py."""
+"""StepZeroCheck beside a fixed band around ln V, on the cases of tests/step_zero."""
 
 import contextlib
 import io
 import math
-import sys
-from pathlib import Path
 
-import common  # noqa: F401  (quietens Lightning)
+import common  # noqa: F401  (quietens Lightning, and finds the tests)
 import torch
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from faulty_runs import FAULTY
+from healthy_runs import HEALTHY
 from kit import alarms, diagnose
-from test_step_zero import FAULTY, HEALTHY
 
 BAND = 0.5  # nats
 

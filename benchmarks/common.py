@@ -3,6 +3,7 @@
 import logging
 import platform
 import statistics
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytorch_lightning  # noqa: F401  (sets its log level on import)
 import torch
 
+TESTS = Path(__file__).parent.parent / "tests"
+sys.path += map(str, (TESTS, TESTS / "step_zero", TESTS.parent))
 logging.disable(logging.INFO)
 warnings.simplefilter("ignore")
 

@@ -60,6 +60,14 @@ def test_a_mixture_is_compared_by_domain(monkeypatch, capfd):
     assert Path("runs/mixture/domains.png").exists()
 
 
+def test_the_gpu_script_runs_small_without_the_test_tools():
+    hidden = "dict.fromkeys(['wandb', 'pytest', 'greenlet', 'lightning'])"
+    script = f"import sys; sys.modules.update({hidden}); import gpu; gpu.main(['--device', 'cpu'])"
+    command = [sys.executable, "-B", "-c", script]
+    done = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "Nothing failed."), done
+
+
 FAULTS = {
     "no-mask": "ERROR answer-visible",
     "no-shift": "ERROR labels-not-shifted",

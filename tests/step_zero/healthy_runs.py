@@ -114,7 +114,7 @@ HEALTHY = [
         "non-finite",
         "unused classes",
         lambda: with_loss(
-            lambda z, y: cross_entropy(F.pad(z, (0, 12), value=torch.finfo().min), y)
+            lambda z, y: cross_entropy(F.pad(z, (0, 12), value=torch.finfo(z.dtype).min), y)
         ),
     ),
     (
