@@ -50,7 +50,9 @@ class Host(Protocol):
 
 
 class Run:
-    """Methods that return figures hold a collective, so every rank must call them."""
+    """Every rank must make the same calls, since these can hold a collective: `before_update`,
+    `end_step`, `pool`, `end_sanity_check`, `end_pass`, and `prepare_checkpoint` with all ranks.
+    """
 
     def __init__(
         self, setting: Setting, host: Host, features: Sequence[Feature], output: Output
@@ -116,16 +118,21 @@ class Run:
             self._call(feature, feature.start_training, self.host.updates, resumed)
 
     def begin_step(
-        self, batch: Any, caller: FrameType | None, loaders: bool = False, look: bool = True
+        self, batch: Any, caller: FrameType | None, several_loaders: bool = False, look: bool = True
     ) -> None:
-        """`caller` runs the user's step. With `loaders`, the batch holds one of each of several."""
+        """`caller` is the frame that calls the user's step. A loss is known by the frames below it,
+        or with None by its nearest few. With `several_loaders`, the batch holds one batch of each.
+        """
         if self.output.is_holding:
             self.output.release(self.host.updates)
-        self._batch = Batch(batch, None, loaders, loaders or self._group_by is not None)
+        self._batch = Batch(
+            batch, None, several_loaders, several_loaders or self._group_by is not None
+        )
         self._stage, self._look_is_due = "train", look and self._looking is not None
         self._open("train", caller, self._group_by is not None)
 
     def step_returned(self, loss: Any) -> None:
+        """The user's code is over, though the backward pass of this `loss` may still follow."""
         if self._capture is not None and self._capture.is_open:
             self._capture.step_returned(loss)
 

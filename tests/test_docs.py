@@ -79,3 +79,5 @@ def test_the_docs_list_every_code():
     for page, codes in (("step-zero", step_zero.CODES), ("alarms", alarms.CODES)):
         text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
         assert [code for code in codes if f"| `{code}` |" not in text] == []
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert f"{len(step_zero.CODES)} checks" in readme and f"{len(alarms.CODES)} alarms" in readme

@@ -19,7 +19,9 @@ Keep = Callable[[dict[str, float], Sequence[Finding], int], None]
 
 
 class Output:
-    """`keep` gives the step-zero figures and the findings to loggers other than W&B."""
+    """Only the rank that `speaks` writes. `keep` gives the step-zero figures and the findings to
+    loggers other than W&B.
+    """
 
     def __init__(self, speaks: bool, wandb: WandbSink | None, keep: Keep) -> None:
         self.trouble, self.notices = Trouble(), Notices(speaks)

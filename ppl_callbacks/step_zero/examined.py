@@ -81,7 +81,7 @@ class ExaminedStep:
 
     @cached_property
     def part(self) -> Part:
-        """The pass with the most targets. A step's other passes run through the same model."""
+        """The forward pass with the most targets. A step's others run through the same model."""
         choice = self.settled.choice
         if choice is None or self.settled.refusal not in HARMLESS_REFUSALS:
             raise self.refused

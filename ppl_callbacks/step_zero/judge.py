@@ -10,7 +10,7 @@ from ppl_callbacks.findings import Finding, explained
 from ppl_callbacks.step_zero.missing import Missing
 from ppl_callbacks.step_zero.rule import SPOILERS, Evidence, Fault, Rule
 
-VERDICT = ("loss-too-low", "loss-too-high")  # told beside whatever caused them
+LOSS_SIZE_CODES = ("loss-too-low", "loss-too-high")  # told beside whatever caused them
 
 Gathered = Mapping[Evidence, Any]  # one rank's values, and a `Missing` for each that it lacks
 
@@ -35,7 +35,7 @@ def judge(
         if rule.code in verdict.findings:
             continue
         causes = [code for code in rule.echo_of if code in verdict.findings or code in earlier]
-        if rule.code not in VERDICT:
+        if rule.code not in LOSS_SIZE_CODES:
             causes += [c for c in SPOILERS if c in verdict.findings and c not in ignore]
         try:
             if causes:

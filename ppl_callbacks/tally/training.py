@@ -27,7 +27,7 @@ REWARDS_END_AFTER = 50  # batches in a row that push no target down
 class Place(NamedTuple):
     """Where in the run a batch is."""
 
-    step: int  # as the host's curves number it
+    step: int  # the x value of the point that its update would be logged at
     epoch: int
     batch: int  # within the epoch
     epoch_length: int | None = None  # where the loader has one

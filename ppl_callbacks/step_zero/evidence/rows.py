@@ -17,12 +17,12 @@ from ppl_callbacks.totals import IGNORE_INDEX
 
 @dataclass
 class Grid:
-    """Each is `(rows, length)`. A target stands in the cell of the id that it is."""
+    """Each is `(rows, length)`. The shift is undone, so `targets[r, t]` is `ids[r, t]` or -100."""
 
     ids: Tensor  # with the last targets, which the inputs may lack. `OUTSIDE` where unknown
     targets: Tensor
     real: Tensor | None  # which cells are text, where the batch has a padding mask
-    axis: int
+    axis: int  # of the rows, in the step's own tensors
     is_aligned: bool  # else the targets are a masked model's
 
     @property
