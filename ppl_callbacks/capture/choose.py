@@ -189,7 +189,10 @@ class Chooser:
         before = [x for x in self._step.lookups[: call.lookups_before] if x.ids.numel()]
         before = [x for x in before if x.by_embedding or x.table is not None] or before
         wide = [x for x in before if 2 * x.size > call.classes]  # not of positions or token types
-        latest = (wide or before)[-2 * MAX_LOOKUPS :]
+        # A loss may index the head's rows by its targets. That must not crowd out the embedding.
+        indexed = [x for x in wide or before if not x.by_embedding]
+        crowd = set(indexed[:-1] if len(indexed) < len(wide or before) else ())
+        latest = [x for x in wide or before if x not in crowd][-2 * MAX_LOOKUPS :]
         return ([x for x in latest if not _are_positions(x.ids)] or latest)[-MAX_LOOKUPS:]
 
     def _in_batch(self, part: Part) -> list[Alignment]:

@@ -11,15 +11,19 @@ from kit import (
     Attention,
     Module,
     Net,
+    V,
     alarms,
     cross_entropy,
     diagnose,
     exact_and_untouched,
     on_pairs,
     padded,
+    pairs,
 )
 from networks import Checkpointed
 from torch import nn
+
+from ppl_callbacks import record_loss
 
 
 class Stateful(nn.Module):
@@ -106,3 +110,24 @@ def test_targets_picked_from_unshifted_labels(ahead, compiled):
     report = diagnose(Module(step=step, batches=padded()))
     assert alarms(report) == ["labels-not-shifted"] * (not ahead and not compiled)
     assert ("labels-not-shifted" in report.not_checked) == compiled
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_loss_that_indexes_the_head_row_by_row(leaks):
+    def step(module, batch):
+        weight, rows = (
+            module.net.head.weight,
+            zip(module.net.hidden(batch[0]), batch[1], strict=True),
+        )
+        nats = torch.stack(
+            [(h @ weight.T).logsumexp(-1) - (h * weight[y]).sum(-1) for h, y in rows]
+        )
+        record_loss(nats, batch[1], V)
+        return nats.mean()
+
+    net = Net(Attention(mask=torch.ones_like if leaks else torch.tril))
+    report = diagnose(Module(net, step, pairs(rows=20)))
+    assert (alarms(report), "answer-visible" in report.checked) == (
+        ["answer-visible"] * leaks,
+        True,
+    )
