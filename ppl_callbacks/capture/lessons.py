@@ -120,13 +120,21 @@ class Lessons:
             for node, flag in zip(nodes, self._trained(route, len(nodes)), strict=True)
         }
         trained_masks = {route.masks for route, seen in self._sums.items() if any(seen)}
+        trained_masks = trained_masks or ({frozenset()} if self.most_parts else set())
         if chosen := _last_of(step, [node for node, flag in flags.items() if flag]):
             return _by_route(chosen, routes)
         if chosen := _last_of(step, [node for node, flag in flags.items() if flag is None]):
-            alike = [node for node in chosen if routes[node].masks in trained_masks]
-            return _by_route(alike or chosen, routes)
+            if alike := [node for node in chosen if routes[node].masks in trained_masks]:
+                return _by_route(alike, routes)
+            # Such a sum may be a side statistic, if the step also hands on more of its losses.
+            wider = [
+                node
+                for node, route in routes.items()
+                if route.masks in trained_masks
+                or any(route.masks < routes[x].masks for x in chosen)
+            ]
+            return _by_route(chosen, routes) + _by_route(tape.handed_on(step.tape, wider), routes)
         # Losses that are never summed may be masked later, unless they are masked as in training.
-        trained_masks = trained_masks or ({frozenset()} if self.most_parts else set())
         unsummed = _last_of(step, [node for node in routes if not node.scalar])
         return _by_route([n for n in unsummed if routes[n].masks in trained_masks], routes)
 

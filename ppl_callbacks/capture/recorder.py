@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -101,10 +101,11 @@ class Recorder:
         self.paused = True
         self.training = self.surveying = self.wants_rows = False
         self.observer: Observer | None = None
-        self.outermost: FrameType | None = None
+        self.outermost: CodeType | None = None
         self.needs = Needs()
         self.follow: Callable[[Tensor], None] | None = None  # makes a tagged tensor's ops seen
         self.in_backward = self.ran_backward = self.may_recompute = False
+        self.trains_earlier_steps = False
         self.inside_functions = 0
         self.last = START
         self._roots: list[Node] = []
@@ -143,6 +144,7 @@ class Recorder:
         self.last, self._roots, self._tagged, self._stray_gradients = START, [], [], {}
         self.paused, self.observer, self.outermost = True, None, None
         self.in_backward = self.ran_backward = self.may_recompute = False
+        self.trains_earlier_steps = False
 
     def mark_root(self, loss: Tensor) -> None:
         """Note that the step trains on this loss."""
@@ -379,6 +381,8 @@ class Recorder:
         setattr(tensor, TAG, tag)
         if not torch.compiler.is_compiling():
             self._tagged.append(weakref.ref(tensor))
+            if isinstance(tag, Node):
+                tag.tensor = self._tagged[-1]
             if self.follow is not None:
                 self.follow(tensor)
             elif isinstance(tag, Node) and not self.training:
@@ -411,6 +415,7 @@ class Recorder:
 
     def _keep_gradient(self, node: Node, gradient: Tensor) -> None:
         gradient = full_tensor(gradient.detach())
+        self.trains_earlier_steps |= node.is_over
         if not self.in_backward:
             self._stray_gradients[node] = gradient.clone()
         else:

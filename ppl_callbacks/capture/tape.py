@@ -7,6 +7,9 @@ replayed later with autograd on.
 
 from __future__ import annotations
 
+import gc
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +40,7 @@ REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
 STATISTICS = {
     "max", "min", "amax", "amin", "aminmax", "median", "quantile", "std", "var", "histc", "norm",
 }  # fmt: skip
+EXPORTS = ("numpy", "tolist", "array")
 DETACHES = ("detach", "data")
 MAX_CONSTANT_CELLS = 1 << 24  # anything larger is not a mask of tokens
 
@@ -50,6 +54,9 @@ class Node(Tag):
     value: Tensor | None = None  # a copy, kept only for the loss's own result
     gradient: Tensor | None = None  # from the user's backward pass
     hooked: bool = False
+    tensor: weakref.ref[Tensor] | None = None
+    is_exported: bool = False  # to NumPy or a list
+    is_over: bool = False  # its step ended with no backward pass
 
 
 @dataclass(eq=False)
@@ -73,7 +80,9 @@ def begin(
     """Note an op before it runs, since it may write over its operands. None if it is no matter."""
     nodes = [tag for tag in map(tag_of, operands) if isinstance(tag, Node)]
     borrows_shape = name in ops.RELABELS and not isinstance(tag_of(operands[0]), Node)
-    if name in STATISTICS or borrows_shape:
+    if name in EXPORTS:
+        nodes[0].is_exported = True
+    if name in STATISTICS or name in EXPORTS or borrows_shape:
         return None
     only_scalars = all([node.scalar for node in nodes])
     if only_scalars and not training and name not in SCALAR_ARITHMETIC:
@@ -130,6 +139,18 @@ def leading_to(tape: Sequence[Op], ends: Sequence[Node]) -> list[Op]:
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
+
+
+def handed_on(tape: Sequence[Op], nodes: Sequence[Node]) -> list[Node]:
+    """Those per-token nodes that leave the step unsummed: left over, exported, or put in a list."""
+
+    def is_listed(node: Node) -> bool:
+        tensor = node.tensor and node.tensor()
+        holders = () if tensor is None else gc.get_referrers(tensor)
+        return any(isinstance(holder, list | deque) for holder in holders)
+
+    used = {node for op in tape for node in op.inputs}
+    return [n for n in nodes if not n.scalar and (n not in used or n.is_exported or is_listed(n))]
 
 
 class Replay:

@@ -323,6 +323,27 @@ def test_losses_that_are_never_summed_may_be_masked_later():
         assert trainer(PerplexityMonitor()).validate(module, verbose=False) == [{}]
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("keep", [lambda x: x, torch.detach, lambda x: x.cpu().numpy(), None])
+@pytest.mark.parametrize(
+    "part", [lambda x, y: x.view_as(y)[:, 0], lambda x, y: x[y.flatten() > 50]]
+)
+def test_a_statistic_beside_kept_losses_is_no_figure(part, keep, trains):
+    kept = []
+
+    def loss(z, y):
+        if z.requires_grad:
+            return cross_entropy(z, y)
+        losses = per_token(z, y)
+        kept.extend([keep(losses)] if keep else [])
+        return part(losses, y).mean()
+
+    module, run = Module(step=on_pairs(loss)), trainer(PerplexityMonitor())
+    with says("no validation perplexity" if keep else ""):
+        run.fit(module) if trains else run.validate(module)
+    assert ("val/nll" in run.logger.last) == (keep is None)
+
+
 def test_validation_may_use_the_helper_that_training_only_logs():
     class Smoothed(Module):
         def training_step(self, batch, batch_idx):

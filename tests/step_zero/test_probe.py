@@ -115,17 +115,15 @@ def test_targets_picked_from_unshifted_labels(ahead, compiled):
 @pytest.mark.parametrize("leaks", [False, True])
 def test_a_loss_that_indexes_the_head_row_by_row(leaks):
     def step(module, batch):
-        weight, rows = (
-            module.net.head.weight,
-            zip(module.net.hidden(batch[0]), batch[1], strict=True),
-        )
-        nats = torch.stack(
-            [(h @ weight.T).logsumexp(-1) - (h * weight[y]).sum(-1) for h, y in rows]
-        )
+        weight, hidden = module.net.head.weight, module.net(batch[0])
+        rows = zip(hidden, batch[1], strict=True)
+        nats = [(h @ weight.T).logsumexp(-1) - (h * weight[y]).sum(-1) for h, y in rows]
+        nats = torch.stack(nats)
         record_loss(nats, batch[1], V)
         return nats.mean()
 
     net = Net(Attention(mask=torch.ones_like if leaks else torch.tril))
+    net.forward = net.hidden
     report = diagnose(Module(net, step, pairs(rows=20)))
     assert (alarms(report), "answer-visible" in report.checked) == (
         ["answer-visible"] * leaks,
