@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,7 @@ class Latest:
 
 
 _latest = Latest(_START)
+_hooked: WeakSet[nn.Module] = WeakSet()
 
 
 @never_compiled_alone
@@ -53,6 +55,9 @@ def _note_call(module: nn.Module, args: Any, kwargs: Any) -> None:
         if not may_take_notes():
             return
         args = [x.detach() if isinstance(x, Tensor) else x for x in args]
+    elif module not in _hooked:  # the user copied a module while it was hooked
+        remove_pre_hook(module)
+        return
     elif getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward":
         return  # Lightning is passing the whole step through the module's `__call__`
     else:
@@ -131,6 +136,7 @@ class NetworkCalls:
         self._hooked = list(self._traced if only_traced else self._depths)
         for module in self._hooked:
             add_pre_hook(module, _note_call)
+            _hooked.add(module)
 
     def close(self) -> None:
         if self._hooked:
