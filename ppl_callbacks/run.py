@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from types import FrameType
+from types import CodeType
 from typing import Any, Protocol
 
 from ppl_callbacks.capture.recorder import CAPTURE, Observer
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Scores
+from ppl_callbacks.capture.scores import Scores, Skipped
 from ppl_callbacks.capture.settle import Batch
 from ppl_callbacks.capture.steps import Capture
 from ppl_callbacks.feature import Feature, Look, Moment, Results, Scaling, Setting, Wishes
@@ -90,6 +90,10 @@ class Run:
     def speaks(self) -> bool:
         return self._setting.ranks.rank == 0
 
+    @property
+    def is_alone(self) -> bool:
+        return self._setting.ranks.size == 1
+
     def close(self) -> None:
         self.abandon_step()
         self.output.close(self.host.updates)
@@ -118,9 +122,9 @@ class Run:
             self._call(feature, feature.start_training, self.host.updates, resumed)
 
     def begin_step(
-        self, batch: Any, caller: FrameType | None, several_loaders: bool = False, look: bool = True
+        self, batch: Any, caller: CodeType | None, several_loaders: bool = False, look: bool = True
     ) -> None:
-        """`caller` is the frame that calls the user's step. A loss is known by the frames below it,
+        """`caller` is the code that calls the user's step. A loss is known by the calls below it,
         or with None by its nearest few. With `several_loaders`, the batch holds one batch of each.
         """
         if self.output.is_holding:
@@ -153,7 +157,7 @@ class Run:
         return self._capture is not None and self._capture.is_open and self._capture.ran_backward
 
     def end_step(self, place: Place, batch: Any) -> None:
-        self._batch.value = batch
+        self._batch.value, is_stuck = batch, False
         if self._look_is_due:
             self._look()
         if self._tallies:
@@ -161,23 +165,31 @@ class Run:
             self._is_busy = True
             try:
                 with unwatched():
-                    if (step := self._close()) is not None:
+                    if isinstance(step := self._close(), Skipped):
+                        is_stuck = self._training.skip(place, step)
+                    elif step is not None:
                         self._training.add(place, step, batch, self._batch.several_loaders)
             except Exception as error:
                 self._trouble.report(CAPTURE, error)
             self._is_busy = False
         self.abandon_step()
         self._batch.value = None
-        if self._unpooled >= MAX_UNPOOLED_BATCHES:
+        if is_stuck or self._unpooled >= MAX_UNPOOLED_BATCHES:  # then no logging point may come
             self.pool("full")
 
     def pool(self, moment: Moment, step: int | None = None) -> Figures:
         """Bring the ranks' training batches together. A "point" or the "end" gives figures."""
         return self._pool(moment, self.host.step if step is None else step, lambda: None)[0]
 
+    def forget_unpooled(self) -> None:
+        """An earlier state has been loaded, so the batches since the last pooling are void."""
+        self.abandon_step()
+        self._guarded(CAPTURE, self._training.drain)
+        self._unpooled = 0
+
     def prepare_checkpoint(self, all_ranks_are_here: bool) -> None:
         """Bring the features' state up to date, as far as that is safe."""
-        if (all_ranks_are_here or self._setting.ranks.size == 1) and not self._is_busy:
+        if (all_ranks_are_here or self.is_alone) and not self._is_busy:
             self.pool("checkpoint")
         for feature in self._features:
             feature.unpooled_batches = self._unpooled
@@ -254,7 +266,7 @@ class Run:
         stage: str,
         loader: int,
         batch: Any,
-        caller: FrameType | None,
+        caller: CodeType | None,
         rows_hint: int | None = None,
         has_repeats: bool = False,
     ) -> None:
@@ -331,7 +343,7 @@ class Run:
 
     # Both
 
-    def _open(self, kind: Any, caller: FrameType | None, wants_rows: bool) -> None:
+    def _open(self, kind: Any, caller: CodeType | None, wants_rows: bool) -> None:
         if CAPTURE in self._trouble.off or not self._features:
             return
         try:

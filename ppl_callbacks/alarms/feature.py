@@ -117,7 +117,7 @@ class Alarms(Feature):
         for step, scores in groupby(batches.scores, lambda score: score.place.step):
             self._see_step(step, list(scores))
         del history.recent[: -max(rules.STALL_STEPS, history.unlogged_steps + history.point_steps)]
-        if batches.scores:
+        if batches.scores or batches.skipped:
             self._judge_batches(batches)
         for snapshots in zip(*(share.snapshots for share in shared), strict=True):
             stuck, diverged = self._weights.see(list(snapshots))
@@ -175,7 +175,7 @@ class Alarms(Feature):
         self._raise(replace(rules.spike(spike, path), step=spike.step))
 
     def _judge_batches(self, batches: Batches) -> None:
-        broken = next((x for x in batches.scores if not math.isfinite(x.nats)), None)
+        broken = next((x for x in batches.scores if not math.isfinite(x.nats)), batches.skipped)
         where = broken and f"at step {broken.place.step:,}"
         finding = broken and rules.non_finite(broken.nats, where or "", broken.rank)
         self._episode("non-finite", finding, step=broken and broken.place.step)

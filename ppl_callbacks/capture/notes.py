@@ -85,7 +85,8 @@ def batch_tensors(batch: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[An
     if isinstance(batch, Mapping):
         items: Any = batch.items()
     elif isinstance(batch, list | tuple):
-        items = () if batch and isinstance(batch[0], int | float | str) else enumerate(batch)
+        is_plain = all(isinstance(x, int | float | str) for x in (*batch[:1], *batch[-1:]))
+        items = () if is_plain else enumerate(batch)
     elif is_dataclass(batch) and not isinstance(batch, type):
         items = ((name, getattr(batch, name)) for name in batch.__dataclass_fields__)
     else:

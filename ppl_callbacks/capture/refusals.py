@@ -28,7 +28,8 @@ class Refusal(IntEnum):
     SAMPLED = 13
     PUSHES_DOWN = 14
     REPEATS = 15
-    FAILED = 16
+    EARLIER_BATCHES = 16
+    FAILED = 17
 
     @property
     def reason(self) -> str:
@@ -59,5 +60,6 @@ _REASONS = {
         "the sampler repeated rows to fill the last batch, and they cannot be told from the rest "
         "(a set whose length the ranks divide has none)"
     ),
+    Refusal.EARLIER_BATCHES: "one backward pass covers the losses of several batches",
     Refusal.FAILED: "ppl_callbacks failed, as its traceback shows",
 }

@@ -36,6 +36,13 @@ class Captured:
         return sum([call.cells for call in self.calls])
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """A training step that took a loss and made no backward pass, as behind a guard for NaN."""
+
+    nats: Tensor
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     """Some consecutive rows of `Scores`, and where in which batch they came from."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ppl_callbacks.capture.notes import Call, Step, batch_tensors, is_ids
 from ppl_callbacks.capture.plan import Plan
 from ppl_callbacks.capture.recorder import FROM_THE_BATCH, Observer, Recorder
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Captured, Scores, score
+from ppl_callbacks.capture.scores import Captured, Scores, Skipped, score
 from ppl_callbacks.capture.settle import Batch, settle
 from ppl_callbacks.capture.watch import Watch
 from ppl_callbacks.trouble import Trouble
@@ -89,7 +89,7 @@ class Capture:
         self,
         kind: Hashable,
         batch: Any,
-        outermost: FrameType | None,
+        outermost: CodeType | None,
         wants_rows: bool = False,
         observer: Observer | None = None,
     ) -> None:
@@ -113,7 +113,6 @@ class Capture:
         if isinstance(loss, Tensor):
             self._recorder.safely(self._recorder.mark_root, loss)
         self._watch.stop_seeing()
-        self._recorder.outermost = None  # that frame would keep the step's graph alive
 
     def pause(self, paused: bool) -> bool:
         """Returns whether it was paused before."""
@@ -137,13 +136,17 @@ class Capture:
             self._recorder.clear()
             self.compiled |= Traces.count != self._traces
 
-    def close(self, batch: Batch) -> Captured | Refusal | None:
-        """End the step. None if it trained on nothing, or ran no network."""
+    def close(self, batch: Batch) -> Captured | Refusal | Skipped | None:
+        """End the step. None if it took no loss to train on, or ran no network."""
         recorder, kind = self._recorder, self._kind
-        step, surveyed = recorder.step(), recorder.surveying
+        step, surveyed, spans = recorder.step(), recorder.surveying, recorder.trains_earlier_steps
         self.abandon()
         if step.training and not step.ran_backward and all(call.node for call in step.calls):
-            return None
+            for node in weights.nodes_of(step):
+                node.is_over = True
+            return Skipped(step.calls[-1].nats) if step.calls else None
+        if spans and not any(call.node is None for call in step.calls):
+            return Refusal.EARLIER_BATCHES
         if not (step.calls or step.lookups or kind.scored or step.training):
             return Refusal.NO_LOSS
         if not (step.calls or step.lookups or step.training):
@@ -261,7 +264,7 @@ def _candidates(step: Step) -> list[Call]:
 
 
 def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:
-    found: list[Any] = [batch.wants_batch_rows]
+    found: list[Any] = [batch.wants_batch_rows and type(batch.value)]
     done = 0
     for call in calls:
         lookups, done = step.lookups[done : call.lookups_before], call.lookups_before

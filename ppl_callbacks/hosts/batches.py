@@ -5,8 +5,9 @@ from __future__ import annotations
 import atexit
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from inspect import GEN_SUSPENDED, getgeneratorstate
 from typing import Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 T = TypeVar("T")
 Turns = Generator[T, bool | None, None]  # yields batches, and is sent True to end early
@@ -22,29 +23,39 @@ def _close_all() -> None:
             turns.close()
 
 
+class Generators:
+    """Those of training, or of evaluation. The user's loops own them, and one is open at a time."""
+
+    def __init__(self) -> None:
+        self._made: list[ref[Turns]] = []
+
+    def add(self, turns: Turns[T]) -> Turns[T]:
+        _started.add(turns)
+        self._made.append(ref(turns))
+        return turns
+
+    def end(self) -> None:
+        """End the open one, if there is one, as `break` would."""
+        self._made = [x for x in self._made if x() is not None]
+        for turns in filter(None, [x() for x in self._made]):
+            if getgeneratorstate(turns) == GEN_SUSPENDED:
+                with suppress(StopIteration):
+                    turns.send(True)
+
+
 class Batches(Generic[T]):
-    """Each `for` over it owns its generator, so `break` closes that."""
+    """Each `for` over it has a generator of its own, so `break` closes that."""
 
     def __init__(self, batches: Iterable[T], start: Callable[[], Turns[T]]) -> None:
         self._batches, self._start = batches, start
         self._drawn: Turns[T] | None = None  # by `next`
 
     def __iter__(self) -> Iterator[T]:
-        return self._new_turns()
+        return self._start()
 
     def __next__(self) -> T:
-        self._drawn = self._drawn or self._new_turns()
+        self._drawn = self._drawn or self._start()
         return next(self._drawn)
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
-
-    def close(self) -> None:
-        """After drawing batches with `next`: end as `break` would, and log what is left."""
-        if self._drawn is not None:
-            with suppress(StopIteration):
-                self._drawn.send(True)
-
-    def _new_turns(self) -> Turns[T]:
-        _started.add(turns := self._start())
-        return turns

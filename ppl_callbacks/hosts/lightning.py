@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -16,13 +15,13 @@ from ppl_callbacks.feature import Feature, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts.common import distinct, wrap
 from ppl_callbacks.hosts.lightning_keys import Keys
-from ppl_callbacks.hosts.repeats import repeats_in
+from ppl_callbacks.hosts.repeats import loader_in, repeats_in
 from ppl_callbacks.output import files
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
 from ppl_callbacks.run import Run
 from ppl_callbacks.tally.training import Place
-from ppl_callbacks.upstream.frames import in_signal_handler
+from ppl_callbacks.upstream.frames import in_signal_handler, own_code
 
 # `pytorch_lightning` and `lightning.pytorch` are separate class trees. One callback serves both.
 TREES: list[Any] = [pl]
@@ -108,7 +107,7 @@ class LightningHost:
         if self._is_stepping:  # an optimizer such as L-BFGS runs its closure again
             return step(*args, **kwargs)
         self._is_stepping, output = True, None
-        self.run.begin_step(args[0] if args else None, sys._getframe(), self._several_loaders)
+        self.run.begin_step(args[0] if args else None, own_code(), self._several_loaders)
         try:
             output = step(*args, **kwargs)
         finally:
@@ -176,12 +175,12 @@ class LightningHost:
     def _evaluation_step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         batch, repeats = args[0] if args else None, None
         with self.run.guard():
-            self._loaders = self._loaders or self._flat_loaders()
+            self._loaders = self._loaders or [*map(loader_in, self._flat_loaders())]
             # A step need not take its indices, so they come from `on_validation_batch_start`.
             batch_index, index = self.indices
             rows = getattr(self._loaders[index], "batch_size", None)
             repeats = repeats_in(self._loaders[index], batch_index)
-            self.run.begin_batch(self._stage, index, batch, sys._getframe(), rows, bool(repeats))
+            self.run.begin_batch(self._stage, index, batch, own_code(), rows, bool(repeats))
         try:
             output = step(*args, **kwargs)
         except BaseException:

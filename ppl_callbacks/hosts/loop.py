@@ -6,31 +6,45 @@ import sys
 from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import ExitStack
 from functools import cached_property
+from types import CodeType
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from ppl_callbacks.capture.watch import Replacement
 from ppl_callbacks.distributed import Ranks, has_zero_3
 from ppl_callbacks.feature import Feature, Moment, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts import common
-from ppl_callbacks.hosts.batches import Batches, Turns
-from ppl_callbacks.hosts.repeats import repeats_in
+from ppl_callbacks.hosts.batches import Batches, Generators, Turns
+from ppl_callbacks.hosts.repeats import loader_in, repeats_in
+from ppl_callbacks.hosts.updates import Updates
 from ppl_callbacks.output.console import say, show_figures
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
 from ppl_callbacks.run import Run
 from ppl_callbacks.tally.training import Place
-from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_frame
+from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_code
+from ppl_callbacks.upstream.torch import in_backward
 
 T = TypeVar("T")
-MAX_ACCUMULATED_BATCHES = 2048
+# Batches with no optimizer step that are more than accumulation: so far, and in a whole epoch.
+MAX_ACCUMULATED_BATCHES, MAX_ACCUMULATED_EPOCH = 1024, 64
 NO_STEP = (
-    "no optimizer step has run inside `loop.train`, so every point is logged at step 0. Let it "
-    "wrap the loop that calls optimizer.step(), as in `for step in loop.train(range(steps))`."
+    "no optimizer step has run inside `loop.train`. Check that optimizer.step() is called, and "
+    "that `loop.train` wraps the loop that calls it, as in `for step in loop.train(range(steps))`."
 )
+LEFT_OPEN = (
+    "a loop was left by `break` while a variable, such as a progress bar, still held its batches, "
+    "so its last figures are lost. Call `loop.end_pass()` or `loop.end_epoch()` after that loop."
+)
+
+
+class Figures(dict[str, float]):
+    def __missing__(self, key: str) -> float:
+        raise KeyError(
+            f"{key} has no value. A pass gives its figures when it ends, and a notice says why if "
+            "it has none. If you left it by `break`, call `loop.end_pass()` first."
+        )
 
 
 class Loop:
@@ -61,33 +75,46 @@ class Loop:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Expected the model first, but got a {type(model).__name__}.")
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self._optimizers = [common.inner_optimizer(x) for x in given if x is not None]
-        if not all(hasattr(x, "param_groups") for x in self._optimizers):
+        optimizers = [common.inner_optimizer(x) for x in given if x is not None]
+        if not all(hasattr(x, "param_groups") for x in optimizers):
             raise TypeError(f"Expected an optimizer, a list of them or None, not {optimizer!r}.")
         if not isinstance(log_every_n_steps, int) or log_every_n_steps < 1:
             raise ValueError(f"log_every_n_steps must be 1 or more, not {log_every_n_steps!r}.")
         self.callbacks = common.distinct(callbacks or common.all_three())
-        self.figures: dict[str, float] = {}  # the latest value of each key
+        self.figures = Figures()  # the latest value of each key
         self.updates = 0  # optimizer steps so far
         self._model, self._log, self._every = model, log, log_every_n_steps
         self._epoch = self._index = 0  # of the next training batch
         self._started = self._resumed = self._validated = False
-        self._fits = bool(self._optimizers)
+        self._updates = Updates(model, optimizers, self._before_update, self._after_update)
+        self._optimizers, self._fits = self._updates.optimizers, bool(optimizers)
+        self._training, self._evaluation = Generators(), Generators()
+        self._keys: dict[tuple[str, str], list[str]] = {}  # that each set's last pass gave
+        self._set_name, self._is_told_late = "", False
         self._open: tuple[Any, int | None] | None = None  # the batch, and its epoch's length
         self._stepped = self._should_stop = self._is_reopened = False
         self._logged_at, self._loss_scale = 0, 1.0
 
     def train(self, batches: Iterable[T]) -> Batches[T]:
         """The same batches. Each call is an epoch, and ends with a point."""
-        return Batches(batches, lambda: self._train(batches))
+        return Batches(batches, lambda: self._training.add(self._train(batches)))
 
     def validate(self, batches: Iterable[T], name: str = "") -> Batches[T]:
         """The same batches, as one validation pass. A `name` gives keys `val/{name}/...`."""
-        return Batches(batches, lambda: self._evaluate("val", batches, name))
+        return self._passing("val", batches, name)
 
     def test(self, batches: Iterable[T], name: str = "") -> Batches[T]:
         """As `validate`, under `test/`."""
-        return Batches(batches, lambda: self._evaluate("test", batches, name))
+        return self._passing("test", batches, name)
+
+    def end_pass(self) -> None:
+        """End an evaluation that `break` left open, because a variable still holds its batches."""
+        self._evaluation.end()
+
+    def end_epoch(self) -> None:
+        """As `end_pass`, for training. It also ends batches that were drawn with `next`."""
+        self._evaluation.end()
+        self._training.end()
 
     def flush(self) -> None:
         """Bring all ranks' batches into `state_dict`. Call it on every rank, before one saves."""
@@ -107,6 +134,11 @@ class Loop:
         common.load_states(self.callbacks, state["callbacks"])
         self.updates, self._epoch, self._index = state["updates"], state["epoch"], state["batch"]
         self._logged_at, self._started, self._resumed = self.updates, False, True
+        if self._open is not None:  # a roll-back, inside the loop
+            self._stepped = False
+            self._run.forget_unpooled()
+            self._start_training()
+            self._reopen(counted=True)
 
     # What a `Run` asks of its host
 
@@ -136,16 +168,15 @@ class Loop:
     # Training
 
     def _train(self, batches: Iterable[T]) -> Turns[T]:
+        self.end_epoch()
         if not self._fits:  # any run so far only evaluated
             self._fits = True
             vars(self).pop("_run", None)
-        run, caller = self._run, loop_frame()
-        if not self._started:
-            self._started = True
-            run.start_training(self._resumed)
+        run, caller = self._run, loop_code()
+        self._start_training()
         length = _length(batches)
         with ExitStack() as undo:
-            self._hook_updates(undo)
+            self._updates.watch(undo)
             undo.callback(self._leave_training)
             for batch in () if self._should_stop else batches:
                 self._open, self._is_reopened = (batch, length), False
@@ -153,13 +184,15 @@ class Loop:
                 try:
                     is_last = yield batch
                 except GeneratorExit:
-                    # After an exception the other ranks may never come to a collective.
-                    if not (is_last := self._open is not None and left_loop_on_purpose()):
+                    if not (is_last := self._open is not None and self._may_finish(caller)):
                         run.crash()
                         raise
+                self._evaluation.end()
                 self._end_batch()
                 if is_last or self._should_stop:
                     break
+            if not self.updates and (self._epoch > 1 or self._index > MAX_ACCUMULATED_EPOCH):
+                run.output.notices.once(NO_STEP)
             self._open, self._epoch, self._index = None, self._epoch + 1, 0
             self._point("end")
 
@@ -167,51 +200,37 @@ class Loop:
         self._open = None
         self._run.close()
 
-    @cached_property
-    def _is_told_late(self) -> bool:
-        """Whether there is no safe moment before an update, so the run hears of it afterwards.
+    def _start_training(self) -> None:
+        if not self._started:
+            self._started, self._is_told_late = True, has_zero_3(self._model)
+            self._run.start_training(self._resumed)
 
-        ZeRO-3 steps its optimizer in the midst of its own work, where the network must not run.
-        """
-        return not self._optimizers or has_zero_3(self._model)
+    def _may_finish(self, caller: CodeType | None) -> bool:
+        """For batches that were dropped. After an exception the other ranks may never come."""
+        if (on_purpose := left_loop_on_purpose(caller)) is not None:
+            return on_purpose
+        if not self._run.is_alone:
+            self._run.output.notices.once(LEFT_OPEN)
+        return self._run.is_alone
 
-    def _hook_updates(self, undo: ExitStack) -> None:
-        for optimizer in self._optimizers:
-            undo.callback(optimizer.register_step_pre_hook(self._before_update).remove)
-            undo.callback(optimizer.register_step_post_hook(self._after_update).remove)
-        # A gradient scaler skips the optimizer when gradients overflow. That is a step as well.
-        scaler = Replacement(torch.amp.GradScaler, "step", self._watching_scaler)
-        scaler.put_in()
-        undo.callback(scaler.take_out)
-
-    def _watching_scaler(self, step: Callable) -> Callable:
-        def watched(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if common.inner_optimizer(optimizer) not in self._optimizers:
-                return step(scaler, optimizer, *args, **kwargs)
-            if self._run.is_looking:
-                self._loss_scale = scaler.get_scale()
-            self._before_update()
-            try:
-                return step(scaler, optimizer, *args, **kwargs)
-            finally:
-                self._after_update()
-
-        return watched
-
-    @torch.compiler.disable
-    def _before_update(self, *_: Any) -> None:
-        self._stepped = True
+    def _before_update(self, scaler: Any) -> None:
+        run, self._stepped = self._run, True
+        # The network must not run in the midst of a backward pass, or of ZeRO-3's own step.
+        self._is_told_late |= in_backward()
+        if self._is_told_late:
+            return
+        if scaler is not None and run.is_looking:
+            self._loss_scale = scaler.get_scale()
         try:
-            if not self._is_told_late:
-                self._run.before_update()
+            run.before_update()
         except BaseException:
             self._open = None
             raise
-        self._run.pause(self._run.ran_backward)  # else a closure is about to run the step
+        run.pause(run.ran_backward)  # else a closure is about to run the step
 
-    @torch.compiler.disable
-    def _after_update(self, *_: Any) -> None:
-        self._run.pause(False)
+    def _after_update(self) -> None:
+        if not self._is_told_late:
+            self._run.pause(False)
 
     @property
     def _has_updated(self) -> bool:
@@ -222,7 +241,7 @@ class Loop:
         if self._open is None:
             return
         (batch, length), run = self._open, self._run
-        if self._is_told_late and self._has_updated:
+        if self._has_updated and (self._is_told_late or not self._optimizers):
             self._stepped = True
             run.before_update()
         if self._is_reopened and not run.ran_backward:
@@ -231,7 +250,7 @@ class Loop:
             run.end_step(Place(self.updates + 1, self._epoch, self._index, length), batch)
         self._index += not self._is_reopened
         self.updates, self._stepped = self.updates + self._stepped, False
-        if not self.updates and (self._epoch > 1 or self._index > MAX_ACCUMULATED_BATCHES):
+        if not self.updates and self._index > MAX_ACCUMULATED_BATCHES:
             run.output.notices.once(NO_STEP)
         if self.updates // self._every > self._logged_at // self._every:
             self._point("point")
@@ -252,7 +271,7 @@ class Loop:
     def _reopen(self, counted: bool) -> None:
         if self._open is not None:
             self._is_reopened |= counted
-            self._run.begin_step(self._open[0], loop_frame(), look=not self._is_reopened)
+            self._run.begin_step(self._open[0], loop_code(), look=not self._is_reopened)
 
     def _point(self, moment: Moment) -> None:
         self._logged_at = self.updates
@@ -260,36 +279,42 @@ class Loop:
 
     # Evaluation
 
+    def _passing(self, stage: str, batches: Iterable[T], name: str) -> Batches[T]:
+        return Batches(batches, lambda: self._evaluation.add(self._evaluate(stage, batches, name)))
+
     def _evaluate(self, stage: str, batches: Iterable[T], name: str) -> Turns[T]:
-        run, caller, counted = self._run, loop_frame(), self._run.ran_backward
+        self._evaluation.end()
+        run, caller, counted = self._run, loop_code(), self._run.ran_backward
         self._validated |= stage == "val"
         if counted:
             self._end_batch()
         run.abandon_step()
-        rows, repeats = getattr(batches, "batch_size", None), None
+        for key in self._keys.pop((stage, name), ()):  # they must not be taken for this pass's
+            self.figures.pop(key, None)
+        loader = loader_in(batches)
+        rows, repeats = getattr(loader, "batch_size", None), None
         for index, batch in enumerate(batches):
             with run.guard():
-                repeats = repeats_in(batches, index)
+                repeats = repeats_in(loader, index)
                 run.begin_batch(stage, 0, batch, caller, rows, bool(repeats))
             try:
                 is_last = yield batch
             except GeneratorExit:
-                if not (is_last := left_loop_on_purpose()):
+                if not (is_last := self._may_finish(caller)):
                     run.abandon_pass(stage)
                     raise
             run.end_batch(batch, repeats)
             if is_last:
                 break
         self._set_name = name
-        self._write(run.end_pass(stage, [name], name))
+        self._write(figures := run.end_pass(stage, [name], name))
+        self._keys[stage, name] = [self._named(key) for key in figures if f"{stage}/" in key]
         self._set_name = ""
         if self._open is None:
             run.close()
         self._reopen(counted)
 
     # Output
-
-    _set_name = ""
 
     def _named(self, key: str) -> str:
         """The key, with the name of the set that is being evaluated."""
@@ -299,7 +324,7 @@ class Loop:
         if not figures:
             return
         output, named = self._run.output, {self._named(key): x for key, x in figures.items()}
-        self.figures |= named
+        self.figures.update(named)
         output.curves(figures, self.step, host_logs_them=self._log is not None)
         with output.trouble.guard("The loop's log function", switch_off=False):
             if self._log is not None:
@@ -308,7 +333,7 @@ class Loop:
                 say(show_figures(named, self.step))
 
     def _keep(self, figures: dict[str, float], findings: Sequence[Finding], step: int) -> None:
-        self.figures |= figures
+        self.figures.update(figures)
         if figures and self._log is not None and _wandb_run() is None:
             self._log(figures, step)
 

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import gc
+from itertools import islice
+from types import GeneratorType
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ppl_callbacks.tally.repeats import Repeats
+from ppl_callbacks.upstream.torch import LOADER_ITERATOR, samplers_of
+
+WRAPPERS = (enumerate, zip, map, islice, tuple, GeneratorType)
+MAX_WRAPPERS = 6
+
+
+def loader_in(batches: Any, depth: int = 0) -> Any:
+    """The dataloader or its iterator, behind a progress bar, Fabric, `enumerate` and the like."""
+    fields = getattr(batches, "__dict__", {})
+    if (inner := fields.get("iterable", fields.get("_dataloader"))) is not None:
+        return loader_in(inner, depth)
+    if isinstance(batches, WRAPPERS) and depth < MAX_WRAPPERS:
+        found = (loader_in(x, depth + 1) for x in gc.get_referents(batches))
+        return next((x for x in found if isinstance(x, DataLoader | LOADER_ITERATOR)), batches)
+    return batches
 
 
 def repeats_in(loader: Any, batch_index: int) -> Repeats | None:
     """Call it while the loader stands at that batch."""
-    fields = getattr(loader, "__dict__", {})
-    # Through a progress bar, and Fabric's wrapper.
-    if (inner := fields.get("iterable", fields.get("_dataloader"))) is not None:
-        return repeats_in(inner, batch_index)
     if hasattr(loader, "end_of_dataloader"):
         return _by_accelerate(loader)
     index, repeats = _by_sampler(loader)
@@ -23,8 +37,7 @@ def repeats_in(loader: Any, batch_index: int) -> Repeats | None:
 
 def _by_sampler(loader: Any) -> tuple[int, Repeats | None]:
     """`DistributedSampler` repeats at most one sample on a rank, as its last."""
-    batcher = getattr(loader, "batch_sampler", None)
-    sampler: Any = getattr(loader if batcher is None else batcher, "sampler", None)
+    batcher, sampler = samplers_of(loader)
     if not isinstance(sampler, DistributedSampler):
         return -1, None
     last_sample = sampler.total_size - sampler.num_replicas + sampler.rank

@@ -7,7 +7,6 @@ trainer object instead. Its class is not changed.
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,12 +18,13 @@ from ppl_callbacks.distributed import Ranks
 from ppl_callbacks.feature import Feature, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts import common
-from ppl_callbacks.hosts.repeats import repeats_in
+from ppl_callbacks.hosts.repeats import loader_in, repeats_in
 from ppl_callbacks.output import files
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
 from ppl_callbacks.run import Run
 from ppl_callbacks.tally.training import Place
+from ppl_callbacks.upstream.frames import own_code
 
 STATE_FILE = "ppl_callbacks.pt"  # in each checkpoint's folder
 LOWER_IS_BETTER = ("ppl", "nll", "bits_per_token", "bits_per_byte", "bits_per_char", "vocab_share")
@@ -132,7 +132,7 @@ class TransformersHost:
             if run.is_looking:
                 items = args[0] if args else kwargs.get("num_items_in_batch")
                 self._scaling = self._scaling_of(items)
-            run.begin_step(batch, sys._getframe())
+            run.begin_step(batch, own_code())
         try:
             loss = step(model, self._without_labels(inputs), *args, **kwargs)
         finally:
@@ -198,7 +198,7 @@ class TransformersHost:
     def _evaluation_loop(self, loop: Callable, loader: Any, *args: Any, **kwargs: Any) -> Any:
         self._prefix = prefix = kwargs.get("metric_key_prefix", "eval")
         stage, name = _stage_and_name(prefix)
-        self._pass, self._batches = (stage, loader), 0
+        self._pass, self._batches = (stage, loader_in(loader)), 0
         try:
             output = loop(loader, *args, **kwargs)
         except BaseException:
@@ -222,7 +222,7 @@ class TransformersHost:
         with run.guard():
             repeats, self._batches = repeats_in(loader, self._batches), self._batches + 1
             rows = self._trainer.args.eval_batch_size
-            run.begin_batch(stage, 0, inputs, sys._getframe(), rows, bool(repeats))
+            run.begin_batch(stage, 0, inputs, own_code(), rows, bool(repeats))
         output = step(model, self._without_labels(inputs), *args, **kwargs)
         run.end_batch(inputs, repeats)
         return output

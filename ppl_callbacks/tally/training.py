@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Captured, Scores
+from ppl_callbacks.capture.scores import Captured, Scores, Skipped
 from ppl_callbacks.sequences import HASH, HASH_RANGE, TEXT
 from ppl_callbacks.tally.labels import GroupBy, Labelled, Labels
 from ppl_callbacks.tally.rows import Rows, RowTally
@@ -21,6 +21,7 @@ from ppl_callbacks.totals import TextSize, Totals
 
 # The worst rows are named for the first few batches that cost this much more than the median.
 COSTLY_NATS, COSTLY_BATCHES, WORST_ROWS = 0.3, 16, 3
+SKIPPED_IN_A_ROW = 25  # then the latest loss is read. Skipping a NaN now and then is healthy
 REWARDS_END_AFTER = 50  # batches in a row that push no target down
 
 
@@ -59,6 +60,7 @@ class Batches:
     moment: str = ""
     updates: int = 0
     step: int = 0
+    skipped: BatchScore | None = None  # the first of many in a row, if the loss is not finite
 
     @classmethod
     def pooled(
@@ -76,7 +78,7 @@ class Batches:
             max((one.vocab_size for one in ranks), default=0),
             Labelled.pooled([one.groups for one in ranks]),
             Labelled.pooled([one.loaders for one in ranks]),
-            moment, updates, step,
+            moment, updates, step, next((one.skipped for one in ranks if one.skipped), None),
         )  # fmt: skip
 
     @property
@@ -96,16 +98,27 @@ class TrainingTally:
         self._groups = None if group_by is None else Labels.by_group(group_by)
         self._loaders: Labels | None = None
         self._places: dict[int, Place] = {}
-        self._count = 0
+        self._count = self._skips = 0
+        self._first_skipped = Place(0, 0, 0)
+        self._skipped: BatchScore | None = None
         self._in_doubt = 0  # batches that must still pass without pushing a target down
 
     def __len__(self) -> int:
         return len(self._places)
 
+    def skip(self, place: Place, step: Skipped) -> bool:
+        """Returns True once, when many batches in a row have been skipped for their loss."""
+        self._first_skipped = self._first_skipped if self._skips else place
+        self._skips += 1
+        if self._skips != SKIPPED_IN_A_ROW or math.isfinite(nats := float(step.nats.sum())):
+            return False
+        self._skipped = BatchScore(self._first_skipped, self._rank, 0, nats, 0, 0)
+        return True
+
     def add(self, place: Place, step: Captured | Refusal, batch: Any, loaders: bool) -> None:
         """`loaders` says that the batch holds one batch of each of several dataloaders."""
         number = self._count = self._count + 1
-        self._places[number] = place
+        self._places[number], self._skips = place, 0
         if loaders and self._loaders is None:
             self._loaders = Labels.by_loader()
         for labels in (self._groups, self._loaders):
@@ -121,9 +134,8 @@ class TrainingTally:
         )
         text = TextSize(*map(int, rows.sums[:, TEXT].sum(0).tolist()))
         refusals = Counter(rows.refusals.values())
-        return Batches(
-            self._by_batch(rows, places), refusals, text, rows.vocab_size, groups, loaders
-        )
+        scores, skipped, self._skipped = self._by_batch(rows, places), self._skipped, None
+        return Batches(scores, refusals, text, rows.vocab_size, groups, loaders, skipped=skipped)
 
     def pooled(self, ranks: list[Batches], moment: str, updates: int, step: int) -> Batches:
         """Every rank's drained batches as one."""

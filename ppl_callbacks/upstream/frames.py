@@ -13,6 +13,9 @@ import torch
 
 MAX_SITE_FRAMES = 12  # enough to get from a loss, through transformers and PEFT, to the step
 STEP_METHODS = {"training_step", "validation_step", "test_step", "prediction_step"}
+# Instructions that drop an iterator, or a variable that holds one.
+LEAVE_A_LOOP = {"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"}
+LEAVE_A_LOOP |= {f"{x}_{kind}" for x in ("STORE", "DELETE") for kind in ("FAST", "NAME", "DEREF")}
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS)
@@ -25,7 +28,7 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES)
 
 
-def call_site(outermost: FrameType | None) -> int:
+def call_site(outermost: CodeType | None) -> int:
     """A number for the chain of calls from the step to here, without torch's frames and ours."""
     places: list[int] = []
     frame: FrameType | None = sys._getframe(2)
@@ -34,7 +37,7 @@ def call_site(outermost: FrameType | None) -> int:
         _, place = _places.get(key) or _places.setdefault(key, _place(frame))
         if place is not None:
             places.append(place)
-        is_step = frame is outermost or frame.f_code.co_name in STEP_METHODS
+        is_step = frame.f_code is outermost or frame.f_code.co_name in STEP_METHODS
         frame = None if is_step else frame.f_back
     return intern_site(tuple(places))
 
@@ -73,8 +76,17 @@ def in_traced_graph() -> bool:
     return frame is not None and frame.f_code.co_filename.startswith("<eval_with_key>")
 
 
-def loop_frame() -> FrameType | None:
-    """From inside a generator of ours: the frame whose `for` loop draws on it."""
+def own_code() -> CodeType:
+    """Of the caller. A frame would keep all its variables alive."""
+    return sys._getframe(1).f_code
+
+
+def loop_code() -> CodeType | None:
+    """From inside a generator of ours: the code whose `for` loop draws on it."""
+    return frame.f_code if (frame := _loop_frame()) else None
+
+
+def _loop_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and (
         frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_filename.startswith(_OURS)
@@ -83,15 +95,16 @@ def loop_frame() -> FrameType | None:
     return frame
 
 
-def left_loop_on_purpose() -> bool:
+def left_loop_on_purpose(loop: CodeType | None) -> bool | None:
     """From inside a generator that is being closed: whether by `break` or `return`.
 
-    An exception closes it in the same way, but the loop's frame then stands at what raised.
+    An exception closes it in the same way, but the loop's frame then stands at what raised. None
+    if that frame has gone, because a variable kept the generator for longer.
     """
-    if (frame := loop_frame()) is None:
-        return False
+    if (frame := _loop_frame()) is None or frame.f_code is not loop:
+        return False if hasattr(sys, "last_value") and frame is None else None
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return instruction in ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+    return instruction in LEAVE_A_LOOP
 
 
 def in_signal_handler() -> bool:

@@ -15,6 +15,7 @@ without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 
 LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction  # every `apply` passes here
+LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
 HOOK_KEY = -1  # torch numbers its hooks from 0
 MAX_HOPS = 6  # from a smoothed and weighted loss back to its log_softmax
@@ -93,3 +94,13 @@ def storage_key(tensor: Tensor) -> Any:
 def was_loaded(parameter: Tensor) -> bool:
     """Whether transformers filled this parameter from a checkpoint."""
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def samplers_of(loader: Any) -> tuple[Any, Any]:
+    """The batch sampler and the sampler of a dataloader or its iterator. Either may be None."""
+    if isinstance(loader, LOADER_ITERATOR):
+        batcher = loader._index_sampler if loader._auto_collation else None
+        sampler = loader._index_sampler
+    else:
+        batcher, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    return batcher, sampler if batcher is None else getattr(batcher, "sampler", None)

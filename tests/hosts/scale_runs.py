@@ -34,13 +34,13 @@ from kit import (
     words,
 )  # fmt: skip
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
-from scenarios import HOSTS, LanguageModel, Scenario, samples, truth
+from scenarios import HOSTS, LanguageModel, Scenario, collated, samples, truth
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ppl_callbacks import (
     Loop,
@@ -263,6 +263,19 @@ def every_host():
                     (nll, tokens), expected = scenario.pooled(key), truth(scenario.net, own)
                     assert tokens == expected[1], (host, loss, key, tokens, expected)
                     assert abs(nll - expected[0]) < 2e-5, (host, loss, key)
+
+
+def wrapped_loaders():
+    joined()
+    data, net = samples(VALIDATION), LanguageModel()
+    sampler = DistributedSampler(data, shuffle=False)
+    loader = DataLoader(data, 4, sampler=sampler, collate_fn=collated)
+    loop = Loop(net, None, PerplexityMonitor(group_by=lambda batch: batch[1]["domain"]))
+    for wrapped in (enumerate(loader), ((0, x) for x in itertools.islice(loader, 99))):
+        for _, batch in loop.validate(wrapped):
+            net(**batch)
+        assert loop.figures["val/tokens"] == truth(net, data)[1]
+        assert loop.figures["val/code/tokens"] == truth(net, data[::3])[1]
 
 
 def train_in_a_loop(model, net, callbacks, data, skip_sync=False):

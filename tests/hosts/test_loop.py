@@ -1,6 +1,7 @@
 """What is particular to `Loop`."""
 
 import contextlib
+import copy
 import itertools
 import threading
 
@@ -133,6 +134,115 @@ def test_weights_that_are_updated_by_hand():
     assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
 
 
+@pytest.mark.parametrize("then", ["end_pass", "return", "del", "another pass"])
+def test_break_while_a_progress_bar_holds_the_batches(then):
+    net, loop, _, points = set_up()
+
+    def validate():
+        bar = tqdm(enumerate(loop.validate(pairs())), disable=True)
+        for index, (x, y) in bar:
+            cross_entropy(net(x), y)
+            if index == 1:
+                break
+        with pytest.raises(KeyError, match=r"loop\.end_pass"):
+            loop.figures["val/tokens"]
+        if then == "end_pass":
+            loop.end_pass()
+        elif then == "del":
+            del bar
+        elif then == "another pass":
+            for x, y in loop.test(pairs(3)):
+                cross_entropy(net(x), y)
+
+    validate()
+    validate()
+    assert is_all_off()
+    assert [x["val/tokens"] for x in points if "val/ppl" in x] == [2 * TOKENS] * 2
+    assert loop.figures.get("test/tokens") == (3 * TOKENS if then == "another pass" else None)
+
+
+def test_a_pass_with_no_figure_leaves_no_old_one():
+    net, loop, _, _ = set_up()
+    for batches in (pairs(), []):
+        for x, y in loop.validate(batches):
+            cross_entropy(net(x), y)
+        assert ("val/ppl" in loop.figures) == bool(batches)
+
+
+def test_an_optimizer_that_is_built_again_is_followed():
+    net, other = Net(), torch.optim.SGD(Net().parameters(), 0.1)
+    optimizer = torch.optim.SGD(net.head.parameters(), 0.0)
+    loop = Loop(net, optimizer, watch := PerplexityAlarms(), log_every_n_steps=10)
+    for index, (x, y) in enumerate(loop.train(pairs(100))):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1) if index == 5 else optimizer
+        cross_entropy(net(x), y).backward()
+        other.step()
+        if index % 4:
+            optimizer.step()
+            net.zero_grad()
+    assert (loop.updates, watch.findings) == (75, [])
+
+
+def test_optimizers_that_step_inside_the_backward_pass():
+    net, callbacks = Net(), all_three()
+    optimizers = {p: torch.optim.SGD([p], 0.1) for p in net.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: optimizers[p].step() or optimizers[p].zero_grad()
+        )
+    loop = Loop(net, [*optimizers.values()], *callbacks)
+    for x, y in loop.train(pairs()):
+        cross_entropy(net(x), y).backward()
+    assert (alarms(callbacks[0].report), loop.updates) == ([], 4)
+    assert loop.figures["train/tokens"] == 4 * TOKENS
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_a_guard_against_nan_hides_no_broken_run(lasts):
+    net, loop, _, _ = set_up(watch := PerplexityAlarms(stop_on=["non-finite"]))
+    optimizer, turns = torch.optim.SGD(net.parameters(), 0.01), 0
+    for x, y in loop.train(pairs(80)):
+        turns += 1
+        is_broken = turns >= 8 if lasts else turns % 2
+        if (loss := cross_entropy(net(x) * (torch.nan if is_broken else 1), y)).isfinite():
+            loss.backward()
+            optimizer.step()
+    assert ([(f.code, f.step) for f in watch.findings], turns) == (
+        ([("non-finite", 8)], 32) if lasts else ([], 80)
+    )
+
+
+def test_one_backward_pass_for_several_batches_gets_no_figure():
+    (net, loop, _, _), losses = set_up(), []
+    with says("covers the losses of several batches"):
+        for x, y in loop.train(pairs(8)):
+            losses.append(cross_entropy(net(x), y))
+            if len(losses) == 4:
+                sum(losses).backward()
+                losses.clear()
+    assert "train/ppl" not in loop.figures
+
+
+def test_rolling_back_inside_the_loop():
+    _, loop, train_on, _ = set_up(*all_three())
+    for index, batch in enumerate(loop.train(pairs(10))):
+        train_on(batch)
+        if index == 2:
+            state = loop.state_dict()
+        elif index == 5:
+            loop.load_state_dict(state)
+    assert (loop.updates, loop.figures["train/tokens_seen"]) == (7, 7 * TOKENS)
+
+
+def test_a_copy_made_during_the_first_batch_sheds_our_hook():
+    net, loop, train_on, _ = set_up(StepZeroCheck())
+    for batch in loop.train(pairs(1)):
+        twin = copy.deepcopy(net)
+        train_on(batch)
+    twin(batch[0])
+    assert not twin._forward_pre_hooks
+
+
 def test_a_loop_that_wraps_only_the_micro_batches_is_told():
     net, loop, _, _ = set_up()
     with says("no optimizer step has run inside"):
@@ -141,12 +251,12 @@ def test_a_loop_that_wraps_only_the_micro_batches_is_told():
                 cross_entropy(net(x), y).backward()
 
 
-def test_batches_drawn_with_next_are_logged_on_close():
+def test_batches_drawn_with_next_are_logged_at_the_end():
     _, loop, train_on, points = set_up()
     batches = loop.train(itertools.cycle(pairs()))
     for _ in range(3):
         train_on(next(batches))
-    batches.close()
+    loop.end_epoch()
     assert is_all_off()
     assert [(x["step"], x["train/tokens"]) for x in points] == [(3, 3 * TOKENS)]
 

@@ -58,7 +58,7 @@ def test_model_parallel():
 
 
 def test_unequal_ranks_never_hang():
-    launch(["unequal_ranks", "repeats_that_cannot_be_dropped", "collectives"], 2)
+    launch(["unequal_ranks", "repeats_that_cannot_be_dropped", "wrapped_loaders", "collectives"], 2)
 
 
 def test_findings_are_shared():
