@@ -4,32 +4,33 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from ppl_callbacks.step_zero.evidence.rows import grid, pad_ids
+from ppl_callbacks.step_zero.evidence.rows import grid
 from ppl_callbacks.step_zero.examined import ExaminedStep
 
 MAX_ITEMS, MAX_TEXT_CHARS = 48, 200
+PADDING = 1 << 40  # an id that no vocabulary has
 
 
 def first_row(step: ExaminedStep) -> str:
     """Special tokens by name, other text as counts, and what is scored in brackets."""
     rows, vocabulary = grid(step), step.vocabulary
     row = int(rows.scored.any(1).int().argmax())
-    names = {i: "<pad>" for i in pad_ids(step) if rows.real is not None} | vocabulary.names
-    cells = [
-        x for x in zip(rows.ids[row].tolist(), rows.scored[row].tolist(), strict=True) if x[0] >= 0
-    ]
+    names, ids = vocabulary.names | {PADDING: "<pad>"}, rows.ids[row]
+    if rows.real is not None:  # its id is often the stop token's, which it must not be taken for
+        ids = ids.masked_fill(~rows.real[row] & (ids >= 0), PADDING)
+    cells = [x for x in zip(ids.tolist(), rows.scored[row].tolist(), strict=True) if x[0] >= 0]
     items = []
     for scored, stretch in groupby(cells, lambda cell: cell[1]):
         words = []
         for name, run in groupby((i for i, _ in stretch), names.get):
-            ids = list(run)
+            alike = list(run)
             if name is not None:
-                words.append(name if len(ids) == 1 else f"{name} x{len(ids)}")
+                words.append(name if len(alike) == 1 else f"{name} x{len(alike)}")
             elif step.options.show_text and vocabulary.tokenizer is not None:
-                text = vocabulary.tokenizer.decode(ids)
+                text = vocabulary.tokenizer.decode(alike)
                 words.append(repr(text[:MAX_TEXT_CHARS] + "..." * (len(text) > MAX_TEXT_CHARS)))
             else:
-                words.append(f"{len(ids):,} token{'s' * (len(ids) > 1)}")
+                words.append(f"{len(alike):,} token{'s' * (len(alike) > 1)}")
         if scored:
             words[0] = f"[{words[0]}"
             words[-1] += "]"

@@ -54,6 +54,16 @@ def test_masks(masking, code, saying):
     assert not code or saying in report.findings[0].message
 
 
+def test_replies_that_lack_their_stop_token():
+    module = chats(replies)
+    batch = module.batches[0]
+    stops = batch["labels"] == TOKENIZER.convert_tokens_to_ids("<eot>")
+    for key, filler in (("input_ids", 0), ("labels", -100), ("attention_mask", 0)):
+        batch[key][stops] = filler
+    [found] = diagnose(module, tokenizer=TOKENIZER).findings
+    assert (found.code, "with no <eot> after it" in found.message) == ("eos-never-scored", True)
+
+
 def test_a_stop_id_that_only_the_config_has():
     turn = TOKENIZER.convert_tokens_to_ids("<turn>")
     module = chats(lambda ids, prompt: [-100 if i == turn else i for i in ids])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ MIN_PAIRS = 16  # of a row that alternate between an id and the empty half of a 
 # about as many above it, so finding none there is one chance in billions.
 LAST_QUARTER_IDS, LAST_EIGHTH_IDS = 20, 6
 MAX_SKIPPED = 3  # tokens at the start of a reply that a miscounted prompt leaves out
+MIN_UNENDED = 2
 ASKED, REPLIED = "Qzq", "Rzr"  # stand-ins for the text of a conversation
 
 
@@ -105,17 +107,22 @@ def misplaced_start(step: ExaminedStep) -> MisplacedStart | None:
     return None
 
 
+def _rendered(tokenizer: Any) -> tuple[str, str]:
+    """One exchange by the chat template, and its prompt alone. Empty where there is none."""
+    if not getattr(tokenizer, "chat_template", None):
+        return "", ""
+    turns = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": REPLIED}]
+    render = partial(tokenizer.apply_chat_template, tokenize=False)
+    try:
+        return render(turns), render(turns[:1], add_generation_prompt=True)
+    except Exception:  # the user's template, which may want other roles
+        return "", ""
+
+
 def _reply_header(tokenizer: Any) -> list[int]:
     """The ids that the chat template puts between a user's text and the reply."""
-    if not getattr(tokenizer, "chat_template", None):
-        return []
-    turns = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": REPLIED}]
-    try:
-        whole = tokenizer.apply_chat_template(turns, tokenize=False)
-        prompt = tokenizer.apply_chat_template(
-            turns[:1], tokenize=False, add_generation_prompt=True
-        )
-    except Exception:  # the user's template, which may want other roles
+    whole, prompt = _rendered(tokenizer)
+    if not whole:
         return []
     header = whole.partition(ASKED)[2].partition(REPLIED)[0]
     opening = prompt.partition(ASKED)[2]
@@ -162,3 +169,26 @@ def replies(step: ExaminedStep) -> Replies:
         if 0 < skipped <= MAX_SKIPPED and text.strip() and "think" not in text:
             skips.append(skipped)
     return Replies(found, scored, len(skips), skips[0] if skips else 0)
+
+
+@dataclass(frozen=True)
+class Unended:
+    rows: int
+    name: str  # of the token that the chat template puts after a reply
+
+
+def unended_replies(step: ExaminedStep) -> Unended | None:
+    """Scored replies that run straight into padding, in a batch where no stop token is a target."""
+    rows, vocabulary = grid(step), step.vocabulary
+    if rows.real is None or not step.get(replies).scored:
+        return None
+    closing = _rendered(vocabulary.tokenizer)[0].partition(REPLIED)[2]
+    ids = vocabulary.tokenizer(closing, add_special_tokens=False)["input_ids"]
+    ends = [i for i in ids if i in vocabulary.names]
+    if not ends or torch.isin(rows.targets, torch.tensor([*ends, *vocabulary.stops])).any():
+        return None
+    # A row that is not padded may only have been cut short.
+    is_padded, width = (~rows.real & (rows.ids >= 0)).any(1), rows.real.shape[1]
+    last = width - 1 - rows.real.flip(1).int().argmax(1, keepdim=True)
+    count = int((is_padded & rows.scored.gather(1, last)[:, 0]).sum())
+    return Unended(count, vocabulary.names[ends[0]]) if count >= MIN_UNENDED else None

@@ -125,8 +125,8 @@ def padding_scored(filler: padding.ScoredFiller | None) -> Fault | None:
     where, what, fix = {
         "runs": (
             "in runs at the ends of rows", "padding",
-            "set the labels to -100 where the attention mask is 0, or pass the pad id as "
-            "ignore_index.",
+            "set the labels to -100 where the attention mask is 0. If it is 1 there, the token is "
+            "being added to the text more than once.",
         ),
         "one a row": (
             "the first padding token of each row", "padding",
@@ -160,7 +160,7 @@ def reply_mask_off(replies: tokens.Replies) -> Fault | None:
             f"in {replies.late:,} of {replies.scored:,} scored replies, the first {first} not "
             "scored.",
             "the model is never taught how to begin an answer.",
-            "the mask is too long. Count the prompt's tokens as they are in the row, and if you "
+            "too many labels are -100. Measure the prompt after applying the chat template. If you "
             "shift the labels yourself, mask one position fewer.",
         )
     return None
@@ -170,9 +170,19 @@ def reply_mask_off(replies: tokens.Replies) -> Fault | None:
     "eos-never-scored",
     "warning",
     needs=(padding.unscored_stop,),
+    may_use=(tokens.unended_replies,),
     echo_of=("padding-scored", "reply-mask-off"),
 )
-def eos_never_scored(stop: padding.UnscoredStop | None) -> Fault | None:
+def eos_never_scored(
+    stop: padding.UnscoredStop | None, unended: tokens.Unended | None
+) -> Fault | None:
+    if unended and not stop:
+        return Fault(
+            f"{unended.rows:,} rows end in a scored reply with no {unended.name} after it, and no "
+            "stop token is scored anywhere.",
+            "the model will not learn to stop.",
+            "apply the chat template to the whole conversation, with the reply in it.",
+        )
     if stop is None:
         return None
     cause, fix = "The mask ends just before it.", "score the token that ends each reply or text."
