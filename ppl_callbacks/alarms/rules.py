@@ -143,7 +143,7 @@ def val_in_train(overlap: Overlap, stage: str) -> Finding | None:
         return None
     return finding(
         "val-in-train", "warning",
-        f"{overlap.share:.1%} of the {stage} text was met in training, judged on "
+        f"{overlap.share:.1%} of the {stage} text also appears in the training data, judged on "
         f"{overlap.passages:,.0f} passages.",
         f"{stage} perplexity partly measures memory, and reads too low.",
         "split by document before cutting into rows, and remove duplicates across the splits.",

@@ -59,7 +59,7 @@ def _figures(report: Report) -> list[str]:
     if "spread" in f:
         frequencies = f["spread"] + f["prior"]
         text = f"{frequencies:+.2f} from the ids that it favours, {f['context']:+.2f} from context"
-        lines.append(_entry("loss - ln V", text.replace("-0.00", "+0.00")))
+        lines.append(_entry("vs ln V", text.replace("-0.00", "+0.00")))
     if report.reading and not report.findings:
         lines.append(_entry("", report.reading))
     if report.first_row:

@@ -207,7 +207,7 @@ class StepZero(Feature):
             or not (crashed or self._stops("ids-out-of-range"))
         ):
             return Results()
-        self.looks, others = False, dict.fromkeys(CODES[1:], "mend ids-out-of-range first")
+        self.looks, others = False, dict.fromkeys(CODES[1:], "fix ids-out-of-range first")
         self.report = Report(0, {}, findings, others, CODES[:1])
         return Results(findings=list(findings), report=self.report, stop=True)
 

@@ -40,7 +40,7 @@ def judge(
         try:
             if causes:
                 retry = "batch" if causes == ["no-targets"] else None
-                raise Missing(f"mend {causes[0]} first", retry)  # type: ignore[arg-type]
+                raise Missing(f"fix {causes[0]} first", retry)  # type: ignore[arg-type]
             if finding := _run(rule, ranks):
                 verdict.findings[rule.code] = finding
                 verdict.missing.pop(rule.code, None)

@@ -55,8 +55,11 @@ class Labels:
             try:
                 labels = group_by(batch) if callable(group_by) else _field(batch, group_by)
             except Exception as error:  # its text could quote the user's data
-                what = "raised" if callable(group_by) else f"{group_by!r} is not in the batch:"
-                raise Unlabelled(f"group_by {what} {type(error).__name__}") from error
+                what = f"raised {type(error).__name__}"
+                if not callable(group_by):
+                    keys = f", which has {list(batch)}" if isinstance(batch, Mapping) else ""
+                    what = f"{group_by!r} is not in the batch{keys}"
+                raise Unlabelled(f"group_by {what}") from error
             if isinstance(labels, Tensor):
                 return labels.detach().flatten().clone()
             labels = labels.tolist() if hasattr(labels, "tolist") else labels

@@ -61,7 +61,7 @@ def test_one_rank_is_enough_to_find_a_fault_and_not_enough_to_pass():
     echo = rule("echo", "warning", needs=(seen,), echo_of=("odd",))(odd.check)
     verdict = judge([odd, echo], {0: {seen: Missing("no")}, 3: {seen: 1}})
     assert verdict.findings["odd"].message.startswith("Seen: on rank 3, odd.")
-    assert verdict.missing["echo"].reason == "mend odd first"
+    assert verdict.missing["echo"].reason == "fix odd first"
     assert judge([odd], {0: {seen: Missing("no")}, 1: {seen: 2}}).missing["odd"].reason == "no"
 
 

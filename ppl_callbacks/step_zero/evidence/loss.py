@@ -146,7 +146,7 @@ class Start:
 def start(step: ExaminedStep) -> Start | None:
     """None on a rank that scored nothing."""
     if step.recorder.strays:
-        raise Missing("mend ids-out-of-range first")
+        raise Missing("fix ids-out-of-range first")
     refusal, declared = step.settled.refusal, step.options.vocab_size
     weights = step.options.weights
     origin: Origin = origin_of(step.network) if weights == "auto" else weights

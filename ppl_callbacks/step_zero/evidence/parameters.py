@@ -27,7 +27,9 @@ def _with_gradient(step: ExaminedStep) -> dict[str, Tensor]:
         raise Missing("the step made no backward pass", "batch")
     if not step.look.update_follows:  # FSDP keeps them to itself while it accumulates
         raise Missing("the gradients are still being accumulated", "gradients")
-    raise Missing("the gradients are not on the parameters, as under DeepSpeed")
+    raise Missing(
+        "no parameter has a gradient at the update: zero_grad() came first, or DeepSpeed keeps them"
+    )
 
 
 def _held(optimizers: Iterable[Any]) -> dict[int, Tensor]:

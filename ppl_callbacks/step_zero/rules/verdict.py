@@ -42,7 +42,7 @@ class Overall:
         )
         nll = totals.nll if totals.tokens else sum(one.nll for one in starts) / len(starts)
         if not math.isfinite(nll):
-            raise Missing("mend non-finite first")
+            raise Missing("fix non-finite first")
         return cls(
             nll,
             totals.tokens,
@@ -89,7 +89,7 @@ class Overall:
         elif split.novel_context > -max(TOO_LOW * self.unit, STDERRS * split.novel_stderr):
             return "The loss is low because the model knows which tokens are common or repeat."
         elif may_be_trained and split.prior < split.novel_context * PRIOR_SHARE:
-            return "The loss is low in the way that trained weights make it."
+            return "The weights look trained, so a low loss is expected."
         return None
 
     def reading(self) -> str:

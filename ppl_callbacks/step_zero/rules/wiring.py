@@ -60,7 +60,7 @@ def documents_leak(reach: Reach | None) -> Fault | None:
         "documents before it.",
         "packed documents read each other, so the model learns from context that it will not have.",
         "use an attention that honours the boundaries, such as FlashAttention or a block-diagonal "
-        "mask. In transformers, pass no attention_mask beside position_ids, and use_cache=False.",
+        "mask. In transformers, pass position_ids and use_cache=False, and no attention_mask.",
     )
 
 
