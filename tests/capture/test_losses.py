@@ -45,6 +45,11 @@ def scaled_in_place(z, y):
     return loss
 
 
+def offloaded(z, y):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        return scaled_in_place(z, y)
+
+
 def time_chunks(z, y):
     chunks = zip(z.split(7, 1), y.split(7, 1), strict=True)
     return sum(cross_entropy(a, b, reduction="sum") for a, b in chunks) / y.numel()
@@ -75,6 +80,7 @@ LOSSES = {
     ),
     "z-loss": lambda z, y: cross_entropy(z, y) + 0.01 * z.logsumexp(-1).square().mean(),
     "scaled in place": scaled_in_place,
+    "offloaded, and scaled in place": offloaded,
     "chunks along time": time_chunks,
     "each position": lambda z, y: sum(map(F.cross_entropy, z.unbind(1), y.unbind(1))) / z.shape[1],
     "checkpointed chunks": partial(checkpointed_chunks, reentrant=False),
@@ -307,6 +313,19 @@ def test_chunks_of_rows_that_overlap_are_no_second_pass(stride):
     loss = on_pairs(lambda z, y: sum(map(cross_entropy, z.chunk(2), y.chunk(2))) / 2)
     module = Module(step=loss, batches=[(rows[:, :-1], rows[:, 1:])] * 4)
     assert_exact(fit(module, PerplexityMonitor()).last, module)
+
+
+def test_a_line_that_turns_to_other_targets_leaves_those_steps_out():
+    def step(module, batch):
+        logits, is_usual = module.net(batch[0]), module.global_step < 8
+        if is_usual:
+            module.truth(logits, batch[1])
+        return cross_entropy(logits, batch[1] if is_usual else batch[1].flip(1))
+
+    module = Module(step=step, batches=pairs(20))
+    with says("leaves out 2 of the 10 batches.*as earlier steps did"):
+        logged = fit(module, PerplexityMonitor(), limit_val_batches=0).last
+    assert_exact(logged, module, ["train"])
 
 
 def test_an_op_that_cannot_be_followed_costs_validation_its_figure():

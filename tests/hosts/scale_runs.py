@@ -35,6 +35,7 @@ from kit import (
 )  # fmt: skip
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from scenarios import HOSTS, LanguageModel, Scenario, collated, samples, truth
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -307,6 +308,16 @@ def fsdp2_in_a_loop():
     assert loop.figures["train/tokens_seen"] == 16 * 96
     assert {"answer-visible", "no-gradient", "not-in-optimizer"} <= {*callbacks[0].report.checked}
     assert (alarms(callbacks[0].report), callbacks[2].findings) == ([], [])
+
+
+def tensor_parallel_in_a_loop():
+    """Both ranks score the same tokens."""
+    joined()
+    torch.manual_seed(0)
+    mesh, net = init_device_mesh("cpu", (WORLD,), mesh_dim_names=("tp",)), Net()
+    parallelize_module(net, mesh, {"head": ColwiseParallel(output_layouts=Replicate())})
+    loop = train_in_a_loop(net, net, callbacks := all_three(), pairs(4))
+    assert (loop.figures["train/tokens_seen"], alarms(callbacks[0].report)) == (4 * 96, [])
 
 
 def fsdp1_in_a_loop():

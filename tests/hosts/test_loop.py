@@ -106,6 +106,21 @@ def test_evaluation_that_is_not_wrapped_and_other_threads_are_left_out():
         with torch.no_grad():
             cross_entropy(net(other[0]), other[1])
     assert loop.figures["train/tokens_seen"] == 6 * TOKENS
+    loop = Loop(net, None, PerplexityMonitor())
+    for x, y in loop.validate(pairs(8)):
+        (thread := threading.Thread(target=lambda: cross_entropy(net(other[0]), other[1]))).start()
+        thread.join()
+        cross_entropy(net(x), y)
+    assert loop.figures["val/tokens"] == 8 * TOKENS
+
+
+def test_two_backward_passes_through_one_loss_count_the_tokens_of_both():
+    net, loop, _, _ = set_up()
+    for x, y in loop.train(pairs(6)):
+        losses = cross_entropy(net(x), y, reduction="none")
+        losses[:10].mean().backward(retain_graph=True)
+        losses[5:30].mean().backward()
+    assert loop.figures["train/tokens_seen"] == 6 * 30
 
 
 def test_named_sets_and_a_loop_that_only_evaluates(capsys):

@@ -54,7 +54,8 @@ def test_spawn():
 
 
 def test_model_parallel():
-    launch(["fsdp2", "tensor_parallel", "parallel_loss", "fsdp2_in_a_loop", "fsdp1_in_a_loop"], 2)
+    in_a_loop = [f"{kind}_in_a_loop" for kind in ("fsdp2", "fsdp1", "tensor_parallel")]
+    launch(["fsdp2", "tensor_parallel", "parallel_loss", *in_a_loop], 2)
 
 
 def test_unequal_ranks_never_hang():
