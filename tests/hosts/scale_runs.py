@@ -1,15 +1,12 @@
-"""Runs on several real processes. Each rank starts this file, as a cluster would."""
+"""Runs on several real processes. `test_scale.py` starts them as a cluster would."""
 
 import contextlib
 import itertools
 import math
 import os
 import signal
-import sys
 from functools import partial
 from unittest import mock
-
-sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 
 import torch
 import torch.distributed as dist
@@ -510,8 +507,3 @@ def spawn():
 
 fsdp2, tensor_parallel = partial(sharded, "fsdp"), partial(sharded, "tensor")
 parallel_loss = partial(sharded, "loss_parallel")
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        globals()[name]()
-        print(f"passed {name}", flush=True)

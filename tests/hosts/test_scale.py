@@ -1,35 +1,46 @@
 """Starts `scale_runs.py` on real processes, over gloo. A hang is a timeout."""
 
+import importlib
+import multiprocessing
 import os
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from kit import ROOT
 
 TIMEOUT_S = 200
+# Ranks are forked from one server, so that each does not spend seconds on the same imports.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["pytest", "ppl_callbacks.callbacks", "transformers.trainer"])
+
+
+def run_rank(rank, names, variables):
+    os.environ |= variables
+    with open(f"rank{rank}.log", "w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    runs = vars(importlib.import_module("scale_runs"))  # it reads the variables
+    for name in names:
+        runs[name]()
+        print(f"passed {name}", flush=True)
 
 
 def launch(names, ranks, nodes=1, **variables):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), **variables}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     processes, per_node = [], ranks // nodes
     for rank in range(max(1, ranks)):
         place = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node, "RANK": rank}
         place |= {"NODE_RANK": rank // per_node, "LOCAL_RANK": rank % per_node} if ranks else {}
-        with open(f"rank{rank}.log", "w") as log:
-            command = [sys.executable, ROOT / "tests/hosts/scale_runs.py", *names]
-            own = env | {key: str(value) for key, value in place.items() if ranks}
-            processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+        own = variables | {key: str(value) for key, value in place.items() if ranks}
+        processes.append(FORKS.Process(target=run_rank, args=(rank, names, own)))
+        processes[-1].start()
     deadline = time.monotonic() + TIMEOUT_S
     while time.monotonic() < deadline:
-        codes = [process.poll() for process in processes]
+        codes = [process.exitcode for process in processes]
         if any(codes) or None not in codes:
             break
         time.sleep(0.1)
