@@ -108,7 +108,8 @@ def test_evaluation_that_is_not_wrapped_and_other_threads_are_left_out():
     assert loop.figures["train/tokens_seen"] == 6 * TOKENS
     loop = Loop(net, None, PerplexityMonitor())
     for x, y in loop.validate(pairs(8)):
-        (thread := threading.Thread(target=lambda: cross_entropy(net(other[0]), other[1]))).start()
+        thread = threading.Thread(target=lambda x, y: cross_entropy(2 * net(x), y), args=(x, y))
+        thread.start()
         thread.join()
         cross_entropy(net(x), y)
     assert loop.figures["val/tokens"] == 8 * TOKENS
