@@ -87,6 +87,8 @@ def viewed_tensor(tensor: Tensor) -> Tensor | None:
 
 def storage_key(tensor: Tensor) -> Any:
     """An object that a tensor shares with its views, and that lives as long as their memory."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside `vmap` or `grad`
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 

@@ -129,3 +129,29 @@ def test_a_loss_that_indexes_the_head_row_by_row(leaks):
         ["answer-visible"] * leaks,
         True,
     )
+
+
+class Mapped(Attention):
+    """Builds its mask in `vmap`, as transformers 4 does, and runs a gated layer in there too."""
+
+    def __init__(self, allows):
+        places = lambda ones: torch.arange(ones.shape[-1])  # noqa: E731
+        pairwise = torch.vmap(torch.vmap(allows, (None, 0)), (0, None))
+        super().__init__(mask=lambda ones: pairwise(places(ones), places(ones)))
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        gated = lambda row: (row * self.gain).mul_(row.topk(1).values.sigmoid())  # noqa: E731
+        return torch.vmap(gated)(super().forward(x))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("build", [lambda net: net, frozen])
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_network_that_uses_vmap(build, leaks):
+    net = build(Net(Mapped(lambda query, key: key <= query + leaks)))
+    report = diagnose(Module(net, on_pairs()))
+    assert (alarms(report), "answer-visible" in report.checked) == (
+        ["answer-visible"] * leaks,
+        True,
+    )

@@ -26,7 +26,13 @@ from ppl_callbacks.step_zero.probe.network import NetworkCall, copied
 from ppl_callbacks.step_zero.probe.untouched import Snapshot, untouched
 from ppl_callbacks.step_zero.probe.usage import Usage
 from ppl_callbacks.tensors import full_tensor, is_sharded, own_shard
-from ppl_callbacks.upstream.torch import reshard, storage_key, unwatched, watched_again
+from ppl_callbacks.upstream.torch import (
+    in_vmap_or_grad,
+    reshard,
+    storage_key,
+    unwatched,
+    watched_again,
+)
 
 CHOICES = ("topk", "sort", "max", "min", "argmax", "argmin", "argsort", "multinomial")
 # After these, a change anywhere moves every state a little: one scale for a tensor, or an FFT.
@@ -147,17 +153,18 @@ class Intervention(TorchFunctionMode):
         if name in ops.SHAPE_ONLY and not name.endswith("like") and not name.startswith("new"):
             return func(*args, **kwargs)
         operands = ops.tensors_in(args, kwargs)
+        readable = not in_vmap_or_grad()  # transformers builds masks in there
         with unwatched():
             if ops.writes_in_place(func) or name == "set" or "out" in kwargs:
                 self._save(name, kwargs.get("out", args[0] if args else None))
-            if name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)):
+            if readable and name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)):
                 new = self._changed(lookup.ids, lookup.size, wraps=name == "getitem")
                 args = tuple(new if value is lookup.ids else value for value in args)
         result = func(*args, **kwargs)
         with unwatched():
-            if name in CHOICES and operands and operands[0].is_floating_point():
+            if readable and name in CHOICES and operands and operands[0].is_floating_point():
                 result = self._held_fixed(result, operands[0], args, kwargs)
-            self._note(name, operands, result)
+            self._note(name, operands, result, readable)
         return result
 
     def _changed(self, ids: Tensor, size: int, wraps: bool) -> Tensor:
@@ -195,10 +202,10 @@ class Intervention(TorchFunctionMode):
             picked = values.gather(kwargs.get("dim", axis), earlier)
         return type(result)((picked, earlier.clone()))
 
-    def _note(self, name: str, operands: list[Tensor], result: Any) -> None:
+    def _note(self, name: str, operands: list[Tensor], result: Any, readable: bool) -> None:
         question = self._question
         self._names.add(name)
-        if name in ops.LOSSES and question.on_logits is not None:
+        if readable and name in ops.LOSSES and question.on_logits is not None:
             question.on_logits(operands[0], True)
         if question.usage is not None:
             question.usage.see(name, operands, result)
@@ -210,7 +217,7 @@ class Intervention(TorchFunctionMode):
                 storage_key(x) is not storage for x in operands
             ):
                 self._made.add(id(storage))
-            if tensor.ndim < 2 or not tensor.is_floating_point():
+            if not readable or tensor.ndim < 2 or not tensor.is_floating_point():
                 continue
             is_wide, leading = tensor.shape[-1] == question.classes, tensor.shape[:-1]
             projects = is_wide and name in ops.PROJECTIONS
