@@ -50,7 +50,10 @@ def chat_tokenizer():
     )
     model.train_from_iterator([TEXT[:50_000]], trainer)
     names = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eot>"}
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=model, **names)
+    inputs = ["input_ids", "attention_mask"]
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=model, model_input_names=inputs, **names
+    )
     tokenizer.chat_template = (
         "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}:{{ '\n' + m.content }}<eot>"
         "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{{ '\n' }}{% endif %}"

@@ -174,7 +174,8 @@ def sft(model, data, peft_config=None, **options):
 def test_sft_on_chats_is_exact_and_quiet(lora):
     check, *_ = attach(trainer := sft(llama(), CHATS, peft.LoraConfig(r=2) if lora else None))
     trainer.train()
-    metrics, rows = trainer.evaluate(), list(trainer.eval_dataset)
+    metrics, collated = trainer.evaluate(), map(trainer.data_collator, zip(trainer.eval_dataset))
+    rows = [{key: batch[key][0].tolist() for key in ("input_ids", "labels")} for batch in collated]
     assert rows[0]["labels"][1] == -100
     assert (metrics["eval_nll"], metrics["eval_tokens"]) == truth(trainer.model, rows)
     assert (alarms(check.report), check.report.not_checked) == ([], {})
