@@ -9,21 +9,11 @@ from pathlib import Path
 
 import pytest
 from kit import ROOT
+from processes import run_script
 
 from ppl_callbacks.alarms import rules as alarms
 
 SHORT = ["--trainer.max_steps", "4", "--trainer.limit_val_batches", "2"]
-
-
-def run(script, config, *options):
-    command = [
-        sys.executable,
-        ROOT / f"examples/{script}.py",
-        "--config",
-        ROOT / f"configs/{config}.yaml",
-    ]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=250)
-    return done.returncode, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -36,7 +26,8 @@ def run(script, config, *options):
     ],
 )
 def test_healthy_examples(script, config, options):
-    code, said = run(script, config, *SHORT, *options)
+    arguments = ["--config", ROOT / f"configs/{config}.yaml", *SHORT, *options]
+    code, said = run_script(ROOT / f"examples/{script}.py", *arguments)
     assert code == 0, said
     assert "No fault found" in said
     assert "ppl_callbacks:" not in said

@@ -496,8 +496,8 @@ def resume():
 
 def spawn():
     modules = []
-    for callbacks in ([], all_three()):
-        run = trainer(*callbacks, strategy="ddp_spawn", devices=2)
+    for strategy, callbacks in (("ddp_fork", []), ("ddp_spawn", all_three())):  # a fork is quicker
+        run = trainer(*callbacks, strategy=strategy, devices=2)
         run.fit(module := fresh(), batches(TRAINING), batches(VALIDATION))
         modules.append(module)
     assert_same_weights(*modules)

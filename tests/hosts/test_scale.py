@@ -1,7 +1,6 @@
 """Starts `scale_runs.py` on real processes, over gloo. A hang is a timeout."""
 
 import importlib
-import multiprocessing
 import os
 import socket
 import time
@@ -9,18 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import FORKS, start_in_child
 
 TIMEOUT_S = 200
-# Ranks are forked from one server, so that each does not spend seconds on the same imports.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pytest", "ppl_callbacks.callbacks", "transformers.trainer"])
 
 
 def run_rank(rank, names, variables):
     os.environ |= variables
-    with open(f"rank{rank}.log", "w") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
+    start_in_child(f"rank{rank}.log")
     runs = vars(importlib.import_module("scale_runs"))  # it reads the variables
     for name in names:
         runs[name]()
