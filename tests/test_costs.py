@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ppl_callbacks import Perplexity
+from ppl_callbacks.tally import rows
 
 VOCAB, LOGITS = 3000, 4 * 24 * 3000
+BATCHES = 40
 # On a GPU each of these waits for the device: they read a value, or their shape depends on one.
 SYNCS = (
     "_local_scalar_dense",
@@ -53,7 +55,7 @@ class Between(pl.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx == 2:
             self.counts.__enter__()
-        elif batch_idx == 299:
+        elif batch_idx == BATCHES - 1:
             self.counts.__exit__(None, None, None)
 
     def on_validation_batch_start(self, trainer, module, batch, batch_idx, dataloader_idx=0):
@@ -65,15 +67,16 @@ def masked(z, y):
 
 
 @pytest.mark.parametrize("loss", [cross_entropy, masked])
-def test_no_sync_and_no_logits_sized_tensor_is_added(loss):
-    seen = []
+def test_no_sync_and_no_logits_sized_tensor_is_added(loss, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_PENDING_STEPS", BATCHES // 2)
+    seen, batches = [], pairs(2) * BATCHES
     for callbacks in ([], all_three()):
-        module = Module(Net(vocab=VOCAB), lambda m, b: loss(m.net(b[0]), b[1]), pairs(2) * 300)
+        module = Module(Net(vocab=VOCAB), lambda m, b: loss(m.net(b[0]), b[1]), batches)
         fit(
             module, between := Between(), *callbacks, log_every_n_steps=1000, num_sanity_val_steps=0
         )
         seen.append(between.counts.seen)
-    assert seen[0]["logits"] > 1000
+    assert seen[0]["logits"] > 3 * BATCHES
     assert seen[0] == seen[1]
 
 

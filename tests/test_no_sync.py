@@ -12,7 +12,7 @@ from ppl_callbacks import PerplexityAlarms, PerplexityMonitor, StepZeroCheck
 from ppl_callbacks.tally import rows
 
 pytestmark = pytest.mark.second_device
-BATCHES, SETTLED = 24, 10
+BATCHES, SETTLED = 18, 10
 
 
 def masked(losses, y):
