@@ -10,8 +10,8 @@ demo: .venv/.examples
 	$(BIN)/python examples/pretrain.py --config configs/pretrain.yaml $(if $(TEXT),--data.file "$(TEXT)")
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 --second-device
+	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal --second-device
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
+import gc
 import os
 import sys
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 os.environ["PPL_CALLBACKS_STRICT"] = "1"  # a bug of ours raises
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in the pretrained models
 
 import pytest
 import torch
@@ -33,6 +35,16 @@ def pytest_collection_modifyitems(config, items):
         ]
     else:
         items[:] = [x for x in items if not x.get_closest_marker("second_device")]
+
+
+def pytest_sessionstart():
+    gc.set_threshold(100_000)  # at the default, the collector takes an eighth of the time
+
+
+def pytest_runtest_logstart():
+    """What outlives a test is mostly imports, which no later collection need look at."""
+    gc.collect()
+    gc.freeze()
 
 
 def replaceable():
