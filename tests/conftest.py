@@ -13,6 +13,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--second-device", action="store_true", help="train on an emulated device")
+    parser.addoption("--cuda", action="store_true", help="train on the GPU")
 
 
 def pytest_configure(config):
@@ -21,7 +22,12 @@ def pytest_configure(config):
         import kit
         import second_device
 
-        kit.DEVICE_OPTIONS = second_device.on_the_device
+        kit.DEVICE, kit.DEVICE_OPTIONS = second_device.DEVICE, second_device.on_the_device
+    elif config.getoption("--cuda"):
+        import kit
+
+        kit.DEVICE = torch.device("cuda", 0)
+        kit.DEVICE_OPTIONS = lambda: {"accelerator": "cuda", "devices": 1}
 
 
 def pytest_collection_modifyitems(config, items):

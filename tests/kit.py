@@ -22,7 +22,8 @@ TEXT = "\n".join(topics[name] for name in sorted(topics))
 QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
-DEVICE_OPTIONS = dict  # conftest.py swaps in the second device's, for a second run of the tests
+# Where the tests train, and a Trainer's options for it. conftest.py swaps in another device's.
+DEVICE, DEVICE_OPTIONS = torch.device("cpu"), dict
 
 
 @cache

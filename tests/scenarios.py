@@ -35,10 +35,6 @@ def collated(items):
     return collate([item["input_ids"] for item in items]) | {"domain": domains}
 
 
-def second_device():
-    return getattr(kit.DEVICE_OPTIONS().get("strategy"), "root_device", None)
-
-
 def truth(net, items):
     """The NLL and tokens of each row scored alone, in float64."""
     plain = LanguageModel()
@@ -105,7 +101,7 @@ class Scenario:
 
     def _in_loop(self, callbacks):
         split = torch.distributed.is_initialized()
-        device = second_device() or "cpu"
+        device = kit.DEVICE
         self.net.to(device)
         model = torch.nn.parallel.DistributedDataParallel(self.net) if split else self.net
         optimizer, (training, validation) = self._optimizer(), self._loaders(split)
@@ -135,7 +131,7 @@ class Scenario:
         with tempfile.TemporaryDirectory() as folder:
             arguments = hf.TrainingArguments(
                 folder,
-                use_cpu=True,
+                use_cpu=kit.DEVICE.type != "cuda",
                 per_device_train_batch_size=self.rows,
                 report_to="wandb" if self.to_wandb else "none",
                 per_device_eval_batch_size=self.rows,
@@ -147,7 +143,7 @@ class Scenario:
                 lr_scheduler_type="constant",
                 disable_tqdm=True,
             )
-            if device := second_device():
+            if (device := kit.DEVICE).type != "cpu":
                 arguments.distributed_state.device = arguments.__dict__["_setup_devices"] = device
             data = (collated, self.training, self.validation)
             trainer = hf.Trainer(self.net, arguments, *data, optimizers=(self._optimizer(), None))

@@ -1,5 +1,6 @@
-"""Liger's, fla's and Cut Cross-Entropy's losses. Run it with TRITON_INTERPRET=1."""
+"""Liger's, fla's and Cut Cross-Entropy's losses. Without a GPU, set TRITON_INTERPRET=1."""
 
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,9 @@ from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCro
 from torch import nn
 
 from ppl_callbacks.capture import fused
+
+ON_A_GPU = "TRITON_INTERPRET" not in os.environ
+OPTIONS = {"accelerator": "cuda", "devices": 1} if ON_A_GPU else {}
 
 
 def flat(loss):
@@ -53,9 +57,11 @@ for name in sys.argv[1:] or LOSSES:
     print(name, flush=True)
     with mock.patch.object(fused, "references", wraps=fused.references) as computed:
         check, *_ = callbacks = all_three()
-        assert_exact(fit(run := module(name), *callbacks, num_sanity_val_steps=0).last, run)
+        logger = fit(run := module(name), *callbacks, num_sanity_val_steps=0, **OPTIONS)
+    assert_exact(logger.last, run)
     assert computed.call_count <= 3, computed.call_count
     assert alarms(check.report) == []
     assert "answer-visible" in check.report.checked, check.report.not_checked
     assert "spread" in check.report.figures or "Cut" in name
-    assert alarms(diagnose(module(name, Attention(mask=torch.ones_like)))) == ["answer-visible"]
+    leaky = module(name, Attention(mask=torch.ones_like))
+    assert alarms(diagnose(leaky, OPTIONS)) == ["answer-visible"]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from fused_losses import head_and_loss
 from kit import (
+    DEVICE,
     ROOT,
     Module,
     Net,
@@ -103,7 +104,7 @@ def test_linear_cross_entropy_in_half_precision_applies_its_head_once(chunked):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="they need Triton")
 def test_the_real_packages():
-    env = os.environ | {"TRITON_INTERPRET": "1"}
+    env = os.environ | ({} if DEVICE.type == "cuda" else {"TRITON_INTERPRET": "1"})
     script = ROOT / "tests/capture/real_kernels.py"
     done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-1500:] + done.stderr[-1500:]

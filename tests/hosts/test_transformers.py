@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 import trl
 from datasets import Dataset
-from kit import TEXT, alarms, all_three, cross_entropy, reference, says
+from kit import DEVICE, TEXT, alarms, all_three, cross_entropy, reference, says
 from vocabularies import chat_tokenizer
 
 from ppl_callbacks import PerplexityMonitor, StepZeroError, attach
@@ -26,9 +26,10 @@ CHATS = [
     for a, b in zip(LINES[:24], LINES[24:48], strict=True)
 ]
 USUAL = {
-    "output_dir": "out", "use_cpu": True, "bf16": False, "per_device_train_batch_size": 4,
+    "output_dir": "out", "bf16": False, "per_device_train_batch_size": 4,
     "per_device_eval_batch_size": 4, "num_train_epochs": 1, "learning_rate": 0.01,
     "logging_steps": 2, "save_strategy": "no", "report_to": "none", "disable_tqdm": True,
+    "use_cpu": DEVICE.type != "cuda",
 }  # fmt: skip
 
 
@@ -60,7 +61,7 @@ def build(
 def truth(model, rows):
     sums = []
     for row in rows:
-        ids = torch.tensor([row["input_ids"]])
+        ids = torch.tensor([row["input_ids"]], device=model.device)
         labels = torch.tensor([row.get("labels", row["input_ids"])])
         sums.append(reference(model.eval()(input_ids=ids).logits[:, :-1], labels[:, 1:]))
     nats, tokens = map(sum, zip(*sums, strict=True))
