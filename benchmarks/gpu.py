@@ -138,13 +138,19 @@ def parts(device):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    device = common.DEVICE = parser.parse_args(arguments).device
+    parser.add_argument("--only", nargs="+", default=[""], help="how the parts' names start")
+    args = parser.parse_args(arguments)
+    device = common.DEVICE = args.device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. Pass --device cpu for a small run.")
+    if not any(name.startswith(tuple(args.only)) for name in parts(device)):
+        parser.error(f"--only matches none of: {'; '.join(parts(device))}")
     os.environ["PPL_CALLBACKS_STRICT"] = "1"
     print(common.hardware())
     deadline, failed = time.monotonic() + LIMIT_S, []
     for name, part in parts(device).items():
+        if not name.startswith(tuple(args.only)):
+            continue
         torch.manual_seed(0)
         try:
             assert time.monotonic() < deadline, "not run: out of time"
