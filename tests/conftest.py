@@ -26,6 +26,7 @@ def pytest_configure(config):
     elif config.getoption("--cuda"):
         import kit
 
+        torch.backends.cudnn.allow_tf32 = False  # some references are taken on the CPU
         kit.DEVICE = torch.device("cuda", 0)
         kit.DEVICE_OPTIONS = lambda: {"accelerator": "cuda", "devices": 1}
 
@@ -39,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
             for x in items
             if {"devices", "second_device"} & {*x.keywords} and not {*unable} & {*x.keywords}
         ]
+    elif config.getoption("--cuda"):
+        items[:] = [x for x in items if not {"cpu_only", "second_device"} & {*x.keywords}]
     else:
         items[:] = [x for x in items if not x.get_closest_marker("second_device")]
 

@@ -43,7 +43,8 @@ class Experts(nn.Module):
         out = torch.zeros_like(flat)
         for i, expert in enumerate(self.experts):
             if not self.skips or (choice == i).any():
-                out[choice == i] = expert(flat[choice == i]) * weight[choice == i, None]
+                scale = weight[choice == i, None].to(out.dtype)  # CUDA's autocast widens a softmax
+                out[choice == i] = expert(flat[choice == i]) * scale
         return out.view_as(x)
 
 

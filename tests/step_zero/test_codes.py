@@ -92,7 +92,7 @@ def test_every_code_has_both_kinds_of_case():
 
 
 def test_the_split_is_that_of_a_float64_reference():
-    module = Module(trained().eval())
+    module = Module(trained())
     (x, y), *_ = module.batches
     z, y = module.net(x).detach().flatten(0, 1).double(), y.flatten()
     costs = -z.log_softmax(-1)
@@ -210,9 +210,12 @@ def test_a_silenced_cause_does_not_come_back_as_its_echo():
     assert alarms(diagnose(module, ignore=["labels-not-shifted"])) == []
 
 
-def test_a_bad_id_is_caught_in_the_sanity_check_and_never_trained_on(capsys):
+def test_a_bad_id_is_caught_in_the_sanity_check():
     assert alarms(diagnose(Module(Net(vocab=50)), {"limit_val_batches": 2})) == ["ids-out-of-range"]
-    capsys.readouterr()
+
+
+@pytest.mark.cpu_only  # on a GPU it would end the process
+def test_a_bad_id_that_only_warns_is_never_trained_on(capsys):
     with pytest.raises(IndexError):
         fit(Module(Net(vocab=50)), StepZeroCheck(on_error="warn"))
     assert "ids-out-of-range" in capsys.readouterr().out
