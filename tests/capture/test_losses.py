@@ -437,7 +437,8 @@ def test_the_users_validation_loss_is_the_same_bit_for_bit(reduction, options, p
         losses.append(F.cross_entropy(z.mT, y, reduction=reduction, **options).flatten())
         losses.append(cross_entropy(z, y, reduction=reduction, **options).flatten())
 
-    module = Module(step=step, batches=padded(12))
+    # With `z.mT`, CUDA adds up the rows in any order. Two give the same sum either way.
+    module = Module(step=step, batches=padded(12, rows=2))
     trainer(precision=precision).validate(module, verbose=False)
     trainer(PerplexityMonitor(), precision=precision).validate(module, verbose=False)
     assert torch.equal(torch.cat(losses[:12]), torch.cat(losses[12:]))
