@@ -60,7 +60,7 @@ def replaceable():
     functional, losses = torch.nn.functional, torch._C._nn
     return [
         torch.embedding, functional.linear, losses.cross_entropy_loss, losses.nll_loss_nd,
-        torch.autograd.backward, vars(torch.autograd.function._SingleLevelFunction).get("apply"),
+        torch.autograd.backward, vars(torch.autograd.Function)["apply"],
         torch.amp.GradScaler.step,
     ]  # fmt: skip
 

@@ -27,7 +27,6 @@ from ppl_callbacks.upstream.dynamo import (
     without_shortcut,
 )
 from ppl_callbacks.upstream.torch import (
-    FUNCTION_BASE,
     LOSS_FUNCTIONS,
     in_backward,
     is_unwatched,
@@ -107,8 +106,7 @@ def _seen_if_chunked(original: Callable) -> Callable:
 def _apply(theirs: Any) -> Any:
     @never_compiled_alone
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        inherited = super(FUNCTION_BASE, function).apply
-        original = inherited if theirs is _ABSENT else theirs.__get__(None, function)
+        original = theirs.__get__(None, function)
         if torch.compiler.is_compiling() or (watch := current()) is None:
             return original(*args, **kwargs)
         return watch.functions.apply(function, original, args, kwargs)
@@ -127,7 +125,7 @@ def _backward(original: Callable) -> Callable:
     return backward
 
 
-APPLY = Replacement(FUNCTION_BASE, "apply", _apply)
+APPLY = Replacement(torch.autograd.Function, "apply", _apply)
 BACKWARD = Replacement(torch.autograd, "backward", _backward)
 LINEAR = Replacement(F, "linear", _seen_if_wide)
 LOSSES = [

@@ -14,7 +14,6 @@ watched_again: Any = torch._C._EnableTorchFunction
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 
 LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
-FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction  # every `apply` passes here
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
 HOOK_KEY = -1  # torch numbers its hooks from 0
