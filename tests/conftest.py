@@ -61,7 +61,7 @@ def replaceable():
     return [
         torch.embedding, functional.linear, losses.cross_entropy_loss, losses.nll_loss_nd,
         torch.autograd.backward, vars(torch.autograd.Function)["apply"],
-        torch.amp.GradScaler.step,
+        vars(torch.autograd.function.BackwardCFunction).get("__init__"), torch.amp.GradScaler.step,
     ]  # fmt: skip
 
 

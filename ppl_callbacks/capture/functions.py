@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ppl_callbacks.capture.recorder import Link, Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.tensors import is_sharded
 from ppl_callbacks.upstream.dynamo import is_compiled_graph
-from ppl_callbacks.upstream.torch import without_dispatch_modes
+from ppl_callbacks.upstream.torch import function_of, without_dispatch_modes
 
 MAX_PROOFS = 256  # a Function whose options change at every step would add one each time
 
@@ -35,6 +36,7 @@ class Attempt:
     key: Hashable
     given: list[Any]
     notes_before: Link
+    context: Any  # stands for the results' `grad_fn`, if they are seen before they have one
     proof: Proof | None = None
     targets: Tensor | None = None
     nats: Tensor | None = None
@@ -46,6 +48,7 @@ class Functions:
         self._recorder = recorder
         self._proofs: dict[Hashable, Proof] = {}
         self._failures = Counter[Hashable]()
+        self._expected: type | None = None  # its `apply` was seen, and its context comes next
 
     def doubt(self) -> None:
         """Prove again each mean that has never met an ignored target, until it does."""
@@ -55,9 +58,28 @@ class Functions:
     _wary = False
 
     def apply(self, function: type, apply: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._expected = function
+        try:
+            return self._run(function, apply, args, kwargs, None)
+        finally:
+            self._expected = None
+
+    def was_expected(self, function: type) -> bool:
+        expected, self._expected = self._expected, None
+        return function is expected
+
+    def forward(self, context: Any, forward: Callable, args: Any, with_grad: bool) -> Any:
+        """As `apply`, from inside an `apply` that was not seen, and that has switched grad off."""
+        start = 1 if args and args[0] is context else 0
+        without_grad = torch.no_grad()(partial(forward, *args[:start]))
+        with torch.set_grad_enabled(with_grad):
+            return self._run(function_of(context), without_grad, args[start:], {}, context)
+
+    def _run(self, function: type, apply: Callable, args: Any, kwargs: Any, context: Any) -> Any:
         recorder = self._recorder
-        was_paused = recorder.paused
-        attempt = None if kwargs or was_paused else recorder.safely(self._prepare, function, args)
+        was_paused, attempt = recorder.paused, None
+        if not (kwargs or was_paused):
+            attempt = recorder.safely(self._prepare, function, args, context)
         recorder.paused |= attempt is not None and attempt.proof is not None
         recorder.inside_functions += 1
         try:
@@ -70,7 +92,7 @@ class Functions:
         recorder.tell("after_op", "function", ops.tensors_in(args, kwargs), result)
         return result
 
-    def _prepare(self, function: type, args: Any) -> Attempt | None:
+    def _prepare(self, function: type, args: Any, context: Any) -> Attempt | None:
         recorder = self._recorder
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
@@ -81,7 +103,8 @@ class Functions:
         if recorder.training and not recorder.surveying and not torch.is_grad_enabled():
             return None
         recorder.needs.functions = True
-        attempt = Attempt(fused.key_of(function, given), given, recorder.last)
+        recorder.needs.saved_apply |= context is not None
+        attempt = Attempt(fused.key_of(function, given), given, recorder.last, context)
         proof = attempt.proof = self._proofs.get(attempt.key)
         if proof is not None:
             attempt.targets = proof.reading.flat_targets(given)
@@ -119,20 +142,29 @@ class Functions:
         recorder.networks.name_of(call.head)
         reading = proof.reading
         tensors = (given[reading.values], given[reading.targets])
-        return recorder.add(call, results[proof.output], reading.logits(given), *tensors)
+        return self._add(attempt, call, results, proof.output, reading.logits(given), *tensors)
 
     def _refuse(self, attempt: Attempt, results: list[Any]) -> None:
         """Note a loss that is not the NLL, unless it made loss calls of its own that tell it."""
         recorder, given = self._recorder, attempt.given
         [reading, *_] = fused.readings(given, recorder.networks.could_be_head)
         targets, classes = reading.flat_targets(given), reading.logits(given).classes
-        losses = [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
+        losses = [
+            i for i, x in enumerate(results) if isinstance(x, Tensor) and x.is_floating_point()
+        ]
         link = recorder.last
         while link is not attempt.notes_before and not isinstance(link.note, Call):
             link = link.before or attempt.notes_before
         empty = attempt.references and not any((r.targets >= 0).any() for r in attempt.references)
         self._failures[attempt.key] += not empty
-        if link is attempt.notes_before and losses and losses[0].numel() <= len(targets):
+        if link is attempt.notes_before and losses and results[losses[0]].numel() <= len(targets):
             call = Call(targets, targets.float(), "none", classes)
             call.refusal = None if empty else Refusal.UNKNOWN_FUSED
-            recorder.add(call, losses[0], None, None, None)
+            self._add(attempt, call, results, losses[0], None, None, None)
+
+    def _add(self, attempt: Attempt, call: Call, results: Any, output: int, *sources: Any) -> None:
+        context = attempt.context
+        has_edge = context is not None and torch.is_grad_enabled() and any(context.needs_input_grad)
+        logits, given, targets = sources
+        edge = (context, output) if has_edge else None
+        self._recorder.add(call, results[output], logits, given, targets, edge)

@@ -85,6 +85,7 @@ class Needs:
     head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
     picks: bool = False  # follow the batch's ids
     functions: bool = False  # an `autograd.Function` may be a loss, or hold one
+    saved_apply: bool = False  # one is called by a name that its `apply` was saved under
     every_op: bool = False
 
 
@@ -352,9 +353,18 @@ class Recorder:
         return self.surveying and not self.inside_functions
 
     def add(
-        self, call: Call, result: Tensor | None, logits: Logits | None, given: Any, targets: Any
+        self,
+        call: Call,
+        result: Tensor | None,
+        logits: Logits | None,
+        given: Any,
+        targets: Any,
+        edge: tuple[Any, int] | None = None,
     ) -> None:
-        """Note a loss whose `result` came from the tensors `given` and `targets`."""
+        """Note a loss whose `result` came from the tensors `given` and `targets`.
+
+        `edge` is the `grad_fn` and output number that the result will get, if it has none yet.
+        """
         compiling, way = torch.compiler.is_compiling(), tag_of(given)
         if isinstance(way, Trail) and way.classes == call.classes:
             call.head, call.trail = way.head, way.bare()
@@ -371,6 +381,9 @@ class Recorder:
                 self.tag(result, call.node)
             if not compiling:
                 self._meet(result, call.node, always=True)
+            if edge is not None and self.training:
+                edge[0].register_prehook(partial(self._on_gradient, call.node, edge[1]))
+                result = result.detach().requires_grad_()  # so that it reads as trained on
         self.note(call)
         self.tell("on_call", call, logits, result)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,7 +27,9 @@ from ppl_callbacks.upstream.dynamo import (
     without_shortcut,
 )
 from ppl_callbacks.upstream.torch import (
+    FUNCTION_CONTEXT,
     LOSS_FUNCTIONS,
+    function_of,
     in_backward,
     is_unwatched,
     without_subclasses,
@@ -114,6 +116,20 @@ def _apply(theirs: Any) -> Any:
     return classmethod(apply)
 
 
+def _new_context(_: Any) -> Callable:
+    """A saved `loss = Fused.apply` is C code, which no replacement reaches.
+
+    But it makes its context before it looks up `forward`, so that is replaced for this one call.
+    """
+
+    @never_compiled_alone
+    def init(context: Any) -> None:
+        if not torch.compiler.is_compiling() and (watch := current()) is not None:
+            watch.catch_forward(context)
+
+    return init
+
+
 def _backward(original: Callable) -> Callable:
     @never_compiled_alone
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,6 +142,7 @@ def _backward(original: Callable) -> Callable:
 
 
 APPLY = Replacement(torch.autograd.Function, "apply", _apply)
+SAVED_APPLY = Replacement(FUNCTION_CONTEXT, "__init__", _new_context)
 BACKWARD = Replacement(torch.autograd, "backward", _backward)
 LINEAR = Replacement(F, "linear", _seen_if_wide)
 LOSSES = [
@@ -204,6 +221,7 @@ class Watch:
         recorder = self.recorder
         # Changing `Function` makes Python visit its hundreds of subclasses, so that is avoided.
         wanted = [APPLY] * (every_op or recorder.needs.functions) + [BACKWARD] * recorder.training
+        wanted += [SAVED_APPLY] * (every_op or recorder.needs.saved_apply)
         if every_op:
             wanted += _for_dynamo(loss_module_shortcut())
         else:
@@ -254,6 +272,23 @@ class Watch:
             return run()
         finally:
             (recorder.paused, self.replaces), recorder.in_backward = before, False
+
+    def catch_forward(self, context: Any) -> None:
+        """Show the Function that is about to run with this context, unless its `apply` was seen."""
+        function, functions = function_of(context), self.functions
+        if functions.was_expected(function):
+            return
+        forward, with_grad = function.forward, torch.is_grad_enabled()
+
+        @never_compiled_alone
+        def once(*args: Any, **kwargs: Any) -> Any:
+            if current() is not self:  # another thread looked it up
+                return forward(*args, **kwargs)
+            replacement.take_out()
+            return functions.forward(context, partial(forward, **kwargs), args, with_grad)
+
+        replacement = Replacement(function, "forward", lambda _: staticmethod(once))
+        self._put_in([replacement])
 
     def _put_in(self, replacements: list[Replacement]) -> None:
         with _lock:

@@ -14,6 +14,7 @@ watched_again: Any = torch._C._EnableTorchFunction
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 
 LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
+FUNCTION_CONTEXT: Any = torch.autograd.function.BackwardCFunction  # each `ctx` is one
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
 HOOK_KEY = -1  # torch numbers its hooks from 0
@@ -26,6 +27,11 @@ def in_vmap_or_grad() -> bool:
 
 
 is_unwatched: Any = torch._C._is_torch_function_all_disabled
+
+
+def function_of(context: Any) -> Any:
+    """The `autograd.Function` that this `ctx` belongs to."""
+    return context._forward_cls
 
 
 def in_backward() -> bool:

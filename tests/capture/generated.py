@@ -39,6 +39,10 @@ def fused(z, y):
     return -TokenLogProbs.apply(z.flatten(0, 1), y.flatten()).view(y.shape)
 
 
+def by_saved_apply(z, y, log_probs=TokenLogProbs.apply):
+    return -log_probs(z.flatten(0, 1), y.flatten()).view(y.shape)
+
+
 PER_TOKEN = {
     "cross_entropy": each,
     "classes first": lambda z, y: F.cross_entropy(z.mT, y, reduction="none"),
@@ -50,6 +54,7 @@ PER_TOKEN = {
     "target first": lambda z, y: -at_targets(z, y) + z.logsumexp(-1),
     "indexing": by_indexing,
     "fused": fused,
+    "fused, by a saved apply": by_saved_apply,
     "chunks of time": lambda z, y: torch.cat([*map(each, z.split(4, 1), y.split(4, 1))], 1),
     "chunks of rows": lambda z, y: torch.cat([*map(each, z.split(2), y.split(2))]),
     "time-major": lambda z, y: each(z.transpose(0, 1), y.T).T,
