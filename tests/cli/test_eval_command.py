@@ -180,7 +180,7 @@ def test_eval_names_a_collapse():
     model, tokenizer = saved("model", byte_fallback()), byte_fallback()
     Path("text.txt").write_text(text := "one two three four five six " * 60)
     ids, optimizer = (
-        torch.tensor([tokenizer.encode(text)[:64]]),
+        torch.tensor(tokenizer.encode(text)).unfold(0, 64, 1)[:24],  # windows that start anywhere
         torch.optim.Adam(model.parameters(), 0.03),
     )
     for _ in range(80):
