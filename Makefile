@@ -1,7 +1,7 @@
 # Each target does its own set-up, in .venv. TEXT=my.txt gives the demo your text, and
 # TORCH=torch chooses the newest release in place of the one that the tests are run on.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 BIN := .venv/bin
 
 .PHONY: demo test lint bench
