@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ppl_callbacks.tensors import is_sharded
 
-T = TypeVar("T")
 TENSOR_PARALLEL_NAMES = ("tp", "tensor_parallel", "tensor", "model")  # of a device mesh's axis
 
 
@@ -43,7 +42,7 @@ class Ranks:
             device = torch.device("cuda", torch.cuda.current_device())
         return cls(device, dist.get_rank(), dist.get_world_size(), _tensor_rank(model) == 0)
 
-    def gather(self, ours: T) -> list[T]:
+    def gather[T](self, ours: T) -> list[T]:
         gathered = [ours] * self.size
         if self.size > 1:
             with torch.inference_mode(False), self._on_own_device():

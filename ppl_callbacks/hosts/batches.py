@@ -6,11 +6,9 @@ import atexit
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from inspect import GEN_SUSPENDED, getgeneratorstate
-from typing import Generic, TypeVar
 from weakref import WeakSet, ref
 
-T = TypeVar("T")
-Turns = Generator[T, bool | None, None]  # yields batches, and is sent True to end early
+type Turns[T] = Generator[T, bool | None, None]  # yields batches, and is sent True to end early
 
 _started: WeakSet[Turns] = WeakSet()
 
@@ -29,7 +27,7 @@ class Generators:
     def __init__(self) -> None:
         self._made: list[ref[Turns]] = []
 
-    def add(self, turns: Turns[T]) -> Turns[T]:
+    def add[T](self, turns: Turns[T]) -> Turns[T]:
         _started.add(turns)
         self._made.append(ref(turns))
         return turns
@@ -43,7 +41,7 @@ class Generators:
                     turns.send(True)
 
 
-class Batches(Generic[T]):
+class Batches[T]:
     """Each `for` over it has a generator of its own, so `break` closes that."""
 
     def __init__(self, batches: Iterable[T], start: Callable[[], Turns[T]]) -> None:

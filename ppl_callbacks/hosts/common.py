@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, update_wrapper
-from typing import Any, TypeVar
+from typing import Any
 
 from ppl_callbacks.feature import Feature
-
-F = TypeVar("F", bound=Feature)
 
 
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable) -> None:
@@ -22,7 +20,7 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable) -> None:
     setattr(owner, name, update_wrapper(partial(wrapper, method), method, updated=()))
 
 
-def distinct(callbacks: Sequence[F]) -> list[F]:
+def distinct[F: Feature](callbacks: Sequence[F]) -> list[F]:
     """The callbacks, checked to be ours and of different kinds."""
     for callback in callbacks:
         if not isinstance(callback, Feature):

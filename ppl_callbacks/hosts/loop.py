@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import ExitStack
 from functools import cached_property
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -26,7 +26,6 @@ from ppl_callbacks.tally.training import Place
 from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_code
 from ppl_callbacks.upstream.torch import in_backward
 
-T = TypeVar("T")
 # Batches with no optimizer step that are more than accumulation: so far, and in a whole epoch.
 MAX_ACCUMULATED_BATCHES, MAX_ACCUMULATED_EPOCH = 1024, 64
 NO_STEP = (
@@ -95,15 +94,15 @@ class Loop:
         self._stepped = self._should_stop = self._is_reopened = False
         self._logged_at, self._loss_scale = 0, 1.0
 
-    def train(self, batches: Iterable[T]) -> Batches[T]:
+    def train[T](self, batches: Iterable[T]) -> Batches[T]:
         """The same batches. Each call is an epoch, and ends with a point."""
         return Batches(batches, lambda: self._training.add(self._train(batches)))
 
-    def validate(self, batches: Iterable[T], name: str = "") -> Batches[T]:
+    def validate[T](self, batches: Iterable[T], name: str = "") -> Batches[T]:
         """The same batches, as one validation pass. A `name` gives keys `val/{name}/...`."""
         return self._passing("val", batches, name)
 
-    def test(self, batches: Iterable[T], name: str = "") -> Batches[T]:
+    def test[T](self, batches: Iterable[T], name: str = "") -> Batches[T]:
         """As `validate`, under `test/`."""
         return self._passing("test", batches, name)
 
@@ -167,7 +166,7 @@ class Loop:
 
     # Training
 
-    def _train(self, batches: Iterable[T]) -> Turns[T]:
+    def _train[T](self, batches: Iterable[T]) -> Turns[T]:
         self.end_epoch()
         if not self._fits:  # any run so far only evaluated
             self._fits = True
@@ -279,10 +278,10 @@ class Loop:
 
     # Evaluation
 
-    def _passing(self, stage: str, batches: Iterable[T], name: str) -> Batches[T]:
+    def _passing[T](self, stage: str, batches: Iterable[T], name: str) -> Batches[T]:
         return Batches(batches, lambda: self._evaluation.add(self._evaluate(stage, batches, name)))
 
-    def _evaluate(self, stage: str, batches: Iterable[T], name: str) -> Turns[T]:
+    def _evaluate[T](self, stage: str, batches: Iterable[T], name: str) -> Turns[T]:
         self._evaluation.end()
         run, caller, counted = self._run, loop_code(), self._run.ran_backward
         self._validated |= stage == "val"

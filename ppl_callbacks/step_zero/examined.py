@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ from ppl_callbacks.step_zero.recorder import FirstStepRecorder
 from ppl_callbacks.step_zero.vocabulary import Vocabulary
 from ppl_callbacks.totals import Totals
 
-T = TypeVar("T")
 NO_TARGETS = Missing("this batch scores no token", "batch")
 # These leave the choice of calls standing, so the model's wiring can still be checked.
 HARMLESS_REFUSALS = (None, Refusal.TWO_PASSES, Refusal.NOT_LOG_PROBS, Refusal.ALTERED_LOG_PROBS)
@@ -47,7 +46,7 @@ class ExaminedStep:
         self._probe_for = probe_for
         self.known: dict[Any, Any] = {}  # each function of evidence with its value or `Missing`
 
-    def get(self, evidence: Callable[[ExaminedStep], T]) -> T:
+    def get[T](self, evidence: Callable[[ExaminedStep], T]) -> T:
         """The evidence, computed once."""
         if evidence not in self.known:
             try:
@@ -58,7 +57,7 @@ class ExaminedStep:
             raise Missing(value.reason, value.retry)
         return value
 
-    def maybe(self, evidence: Callable[[ExaminedStep], T]) -> T | None:
+    def maybe[T](self, evidence: Callable[[ExaminedStep], T]) -> T | None:
         try:
             return self.get(evidence)
         except Missing:

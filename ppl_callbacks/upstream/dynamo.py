@@ -5,17 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from ppl_callbacks.upstream import frames
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def never_compiled_alone(function: F) -> F:
+def never_compiled_alone[F: Callable[..., Any]](function: F) -> F:
     """Stop Dynamo making a graph of this function between graph breaks. It is still inlined."""
     with suppress(AttributeError):
         eval_frame: Any = torch._C._dynamo.eval_frame
@@ -26,7 +24,7 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
-def runs_while_tracing(function: F) -> F:
+def runs_while_tracing[F: Callable[..., Any]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
