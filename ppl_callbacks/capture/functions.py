@@ -1,4 +1,4 @@
-"""Watching each `autograd.Function` that a step applies, for one that is a fused loss."""
+"""Watching each `autograd.Function` and custom op of a step, for one that is a fused loss."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ from ppl_callbacks.capture.recorder import Link, Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.tensors import is_sharded
 from ppl_callbacks.upstream.dynamo import is_compiled_graph
-from ppl_callbacks.upstream.torch import function_of, without_dispatch_modes
+from ppl_callbacks.upstream.torch import (
+    function_of,
+    in_vmap_or_grad,
+    is_custom_op,
+    without_dispatch_modes,
+)
 
 MAX_PROOFS = 256  # a Function whose options change at every step would add one each time
 
@@ -58,9 +63,11 @@ class Functions:
     _wary = False
 
     def apply(self, function: type, apply: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs:  # torch puts them in order, and then `forward` below sees them
+            return apply(*args, **kwargs)
         self._expected = function
         try:
-            return self._run(function, apply, args, kwargs, None)
+            return self._run(function, apply, args)
         finally:
             self._expected = None
 
@@ -73,26 +80,32 @@ class Functions:
         start = 1 if args and args[0] is context else 0
         without_grad = torch.no_grad()(partial(forward, *args[:start]))
         with torch.set_grad_enabled(with_grad):
-            return self._run(function_of(context), without_grad, args[start:], {}, context)
+            return self._run(function_of(context), without_grad, args[start:], context)
 
-    def _run(self, function: type, apply: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+    def custom_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An op of `torch.library` in evaluation. In training torch runs it as a Function."""
+        run = lambda *_: self._recorder.see(op, args, kwargs)  # noqa: E731
+        return self._run(op, run, (*args, *kwargs.values()))
+
+    def _run(self, function: Any, apply: Callable, args: Any, context: Any = None) -> Any:
+        if in_vmap_or_grad():
+            return apply(*args)
         recorder = self._recorder
-        was_paused, attempt = recorder.paused, None
-        if not (kwargs or was_paused):
-            attempt = recorder.safely(self._prepare, function, args, context)
+        was_paused = recorder.paused
+        attempt = None if was_paused else recorder.safely(self._prepare, function, args, context)
         recorder.paused |= attempt is not None and attempt.proof is not None
         recorder.inside_functions += 1
         try:
-            result = apply(*args, **kwargs)
+            result = apply(*args)
         finally:
             recorder.inside_functions -= 1
             recorder.paused = was_paused
         if attempt is not None:
             recorder.safely(self._conclude, attempt, ops.results_of(result))
-        recorder.tell("after_op", "function", ops.tensors_in(args, kwargs), result)
+        recorder.tell("after_op", "function", ops.tensors_in(args, {}), result)
         return result
 
-    def _prepare(self, function: type, args: Any, context: Any) -> Attempt | None:
+    def _prepare(self, function: Any, args: Any, context: Any) -> Attempt | None:
         recorder = self._recorder
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
@@ -100,10 +113,16 @@ class Functions:
         shapes = fused.readings(given, recorder.networks.could_be_head)
         if not shapes or any(is_sharded(x) for x in given if isinstance(x, Tensor)):
             return None
-        if recorder.training and not recorder.surveying and not torch.is_grad_enabled():
+        only_logged = recorder.training and not torch.is_grad_enabled()
+        runs_again = only_logged and recorder.inside_functions > 0  # in a reentrant checkpoint
+        if only_logged and not (runs_again or recorder.surveying):
             return None
         recorder.needs.functions = True
         recorder.needs.saved_apply |= context is not None
+        recorder.needs.every_op |= is_custom_op(function)
+        if runs_again:
+            recorder.may_recompute = True
+            return None
         attempt = Attempt(fused.key_of(function, given), given, recorder.last, context)
         proof = attempt.proof = self._proofs.get(attempt.key)
         if proof is not None:

@@ -6,7 +6,6 @@ From then on the Function's own result is used, at no cost.
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
@@ -21,6 +20,7 @@ from ppl_callbacks.capture.logits import Logits, Squash, flat_targets
 from ppl_callbacks.capture.notes import Call, is_ids
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.totals import IGNORE_INDEX
+from ppl_callbacks.upstream.torch import argument_names
 
 FLOAT32_ERROR = 1e-5  # of the loss: what a float32 softmax over a large vocabulary can lose
 MAX_PROVED_ERROR = 1e-3  # nats. The usual z-loss adds ten times as much
@@ -151,7 +151,7 @@ def _in_range(ids: Tensor, classes: int) -> bool:
 
 def _target_readings(function: Any, shape: Reading, given: list[Any]) -> Iterator[Reading]:
     targets = given[shape.targets]
-    names = [name for name in inspect.signature(function.forward).parameters if name != "ctx"]
+    names = argument_names(function)
     named = [x for name, x in zip(names, given, strict=False) if "ignore" in name or "pad" in name]
     # Flags and sizes are integers too, so an unnamed one is tried only if it is among the targets.
     present = {x for x in given if type(x) is int and bool((targets == x).any())}

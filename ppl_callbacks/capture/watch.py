@@ -26,11 +26,13 @@ from ppl_callbacks.upstream.dynamo import (
     never_compiled_alone,
     without_shortcut,
 )
+from ppl_callbacks.upstream.frames import in_traced_graph
 from ppl_callbacks.upstream.torch import (
     FUNCTION_CONTEXT,
     LOSS_FUNCTIONS,
     function_of,
     in_backward,
+    is_custom_op,
     is_unwatched,
     without_subclasses,
 )
@@ -196,12 +198,15 @@ def _follow(tensor: Tensor) -> None:
 
 
 class Mode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, functions: Functions) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.functions = recorder, functions
 
     @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        evaluates = not (torch.compiler.is_compiling() or self.recorder.training)
+        if evaluates and is_custom_op(func) and not in_traced_graph():
+            return self.functions.custom_op(func, args, kwargs or {})
         return self.recorder.see(func, args, kwargs or {})
 
 
@@ -211,7 +216,7 @@ class Watch:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.functions = recorder, Functions(recorder)
         self.replaces = False  # whether the replaced functions report
-        self._mode, self._mode_is_on = Mode(recorder), False
+        self._mode, self._mode_is_on = Mode(recorder, self.functions), False
         self._in: list[Replacement] = []
         self._thread = 0
         self._hidden: Watch | None = None

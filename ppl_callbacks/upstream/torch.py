@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -32,6 +33,20 @@ is_unwatched: Any = torch._C._is_torch_function_all_disabled
 def function_of(context: Any) -> Any:
     """The `autograd.Function` that this `ctx` belongs to."""
     return context._forward_cls
+
+
+def is_custom_op(func: Any) -> bool:
+    """Whether it is an op that a library has registered through `torch.library`."""
+    is_op = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and not str(func).startswith(("aten.", "prims."))
+
+
+def argument_names(function: Any) -> list[str]:
+    """Those of a custom op, or of an `autograd.Function` without its `ctx`."""
+    if is_custom_op(function):
+        overload = getattr(function, "default", function)
+        return [x.name for x in overload._schema.arguments] if hasattr(overload, "_schema") else []
+    return [name for name in inspect.signature(function.forward).parameters if name != "ctx"]
 
 
 def in_backward() -> bool:

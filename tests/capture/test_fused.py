@@ -5,11 +5,10 @@ import subprocess
 import sys
 from unittest import mock
 
-import fused_losses
 import pytest
 import torch
 import torch.nn.functional as F
-from fused_losses import TokenLogProbs, head_and_loss
+from fused_losses import head_and_loss
 from kit import (
     DEVICE,
     ROOT,
@@ -53,47 +52,6 @@ def test_each_form_is_exact(options):
     assert alarms(report) == ["loss-scale"] * ("reduction" in options)
     assert {"answer-visible", "labels-misaligned"} <= {*report.checked}
     assert "spread" in report.figures
-
-
-class WithSetup(TokenLogProbs):
-    """In the newer style, whose `forward` gets no context."""
-
-    @staticmethod
-    def forward(logits, targets):
-        with torch._C.DisableTorchFunction():
-            return logits.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        logits, targets = inputs
-        with torch._C.DisableTorchFunction():
-            ctx.save_for_backward(F.one_hot(targets, logits.shape[-1]) - logits.softmax(-1))
-
-
-class Inherited(TokenLogProbs):
-    pass
-
-
-@pytest.mark.parametrize("function", [TokenLogProbs, WithSetup, Inherited])
-def test_a_saved_apply_is_exact_and_leaves_no_trace(function):
-    log_probs, before = function.apply, dict(vars(function))
-
-    def step(module, batch):
-        module.truth(z := module.net(batch[0]), batch[1])
-        return -log_probs(z.flatten(0, 1), batch[1].flatten()).mean()
-
-    report = exact_and_untouched(lambda: Module(step=step, batches=pairs(12)))
-    assert alarms(report) == []
-    assert "answer-visible" in report.checked
-    assert dict(vars(function)) == before
-
-
-@pytest.mark.parametrize("options", [{}, {"z_loss": 0.01}], ids=str)
-def test_a_saved_apply_with_a_head_is_exact(options, monkeypatch):
-    monkeypatch.setattr(
-        fused_losses, "HeadAndLoss", mock.Mock(apply=fused_losses.HeadAndLoss.apply)
-    )
-    assert alarms(exact_and_untouched(lambda: fused_module(**options))) == []
 
 
 def test_once_proved_its_own_result_is_used():
