@@ -196,7 +196,7 @@ class Capture:
             return stage.refusals[signature], False
         with unwatched():
             choice, found = settle(step, calls, batch, self.networks, self.lessons, False)
-            if choice and not (surveyed or self.compiled or _is_known(choice, stage)):
+            if choice and not (surveyed or self.compiled or self._is_known(choice, step.training)):
                 choice, found = None, Refusal.UNKNOWN_HEAD
             if step.training and tries <= UNSURE_TRIES:
                 self._learn(step, choice, found, surveyed)
@@ -215,6 +215,19 @@ class Capture:
         if choice.sure or (only_one and tries >= UNSURE_TRIES):
             stage.plans[signature] = [found.plan, *stage.plans.get(signature, [])[:MAX_PLANS]]
         return found, tries == 1
+
+    def _is_known(self, choice: Choice, training: bool) -> bool:
+        """Without a survey, a head that is not seen to predict the next token could be auxiliary.
+
+        In evaluation any new call could be a statistic, beside a loss that only a survey shows.
+        """
+        sites = self._stages[training].sites
+        parts = [part for group in choice.groups for part in group if len(part.scored)]
+        return all(
+            (part.predicts_next and (training or all(map(self.lessons.counted_here, part.calls))))
+            or all(call.node is None or call.site in sites for call in part.calls)
+            for part in parts
+        )
 
     def _learn(self, step: Step, choice: Choice | None, found: Any, surveyed: bool) -> None:
         """Evaluation follows training, so what it settled before this lesson is void."""
@@ -246,16 +259,6 @@ class Capture:
             kind.searching = not is_new and kind.searches_left > 0
         elif refused and not surveyed:
             kind.searching = kind.searches_left > 0
-
-
-def _is_known(choice: Choice, stage: Stage) -> bool:
-    """Without a survey, a head that is not seen to predict the next token could be auxiliary."""
-    parts = [part for group in choice.groups for part in group if len(part.scored)]
-    return all(
-        part.predicts_next
-        or all(call.node is None or call.site in stage.sites for call in part.calls)
-        for part in parts
-    )
 
 
 def _candidates(step: Step) -> list[Call]:
