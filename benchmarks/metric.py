@@ -1,11 +1,10 @@
-"""`Perplexity` beside torchmetrics, torcheval and F.cross_entropy."""
+"""`Perplexity` beside torchmetrics and F.cross_entropy."""
 
 from functools import partial
 from statistics import geometric_mean, median
 
 import torch
 import torch.nn.functional as F
-import torcheval.metrics
 import torchmetrics
 from common import DEVICE, hardware, quartiles, race, speedup
 
@@ -19,11 +18,9 @@ def contenders(shape, dtype):
     logits = torch.randn(shape, device=DEVICE).mul_(3).to(dtype)
     targets = torch.randint(shape[-1], shape[:-1], device=DEVICE)
     ours, stock = Perplexity().to(DEVICE), torchmetrics.text.Perplexity(-100).to(DEVICE)
-    other = torcheval.metrics.Perplexity(-100, device=DEVICE)
     return (ours, stock, logits, targets), {
         "ours": lambda: ours.update(logits, targets),
         "torchmetrics": lambda: stock.update(logits, targets),
-        "torcheval": lambda: other.update(logits, targets),
         "cross_entropy": lambda: F.cross_entropy(logits.flatten(0, 1), targets.flatten()),
         "one read": logits.sum,
     }
@@ -48,7 +45,7 @@ def row(shape, dtype):
 
 def main():
     print(hardware())
-    print("| logits | ours, ms | torchmetrics | torcheval | F.cross_entropy | one read |")
+    print("| logits | ours, ms | torchmetrics | F.cross_entropy | one read |")
     for dtype in (torch.float32, torch.bfloat16):
         print(f"geometric mean: {geometric_mean([row(shape, dtype) for shape in LARGE]):.1f}x")
     for shape in SMALL:
