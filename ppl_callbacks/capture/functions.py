@@ -178,7 +178,8 @@ class Functions:
         self._failures[attempt.key] += not empty
         if link is attempt.notes_before and losses and results[losses[0]].numel() <= len(targets):
             call = Call(targets, targets.float(), "none", classes)
-            call.refusal = None if empty else Refusal.UNKNOWN_FUSED
+            fits = results[losses[0]].numel() in (1, len(targets))
+            call.refusal = None if empty and fits else Refusal.UNKNOWN_FUSED
             self._add(attempt, call, results, losses[0], None, None, None)
 
     def _add(self, attempt: Attempt, call: Call, results: Any, output: int, *sources: Any) -> None:

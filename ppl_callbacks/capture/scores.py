@@ -130,8 +130,9 @@ def token_weights(steps: Sequence[Captured]) -> list[list[list[Tensor | None]]]:
 def per_target(call: Call, weight: Tensor) -> Tensor:
     """`(steps, ...)` gradients of a call's result, as the weight of each target's NLL."""
     weight = weight.reshape(len(weight), -1)
-    if weight.shape[1] not in (1, len(call.targets)):  # a refused Function, with a value a row
-        return weight.abs().sum(1, keepdim=True)
+    if call.refusal == Refusal.UNKNOWN_FUSED:  # its sign is unknown, and it may have a value a row
+        fits = weight.shape[1] == len(call.targets)
+        return weight.abs() if fits else weight.abs().sum(1, keepdim=True)
     weight = weight.roll(-1, 1) if call.lag else weight
     return weight if call.sign > 0 else -weight
 
