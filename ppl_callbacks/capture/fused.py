@@ -76,7 +76,9 @@ class Proof:
 def arguments(args: Any) -> list[Any]:
     """A Function's arguments, with the fields of any dataclass among them."""
     records = [arg for arg in args if is_dataclass(arg) and hasattr(arg, "__dict__")]
-    return [*args, *(value for record in records for value in vars(record).values())]
+    fields = [value for record in records for value in vars(record).values()]
+    # torch puts a custom op's keyword-only arguments in a dictionary in such a field.
+    return [*args, *fields, *(x for field in fields if type(field) is dict for x in field.values())]
 
 
 def key_of(function: type, given: list[Any]) -> Hashable:

@@ -129,3 +129,24 @@ def test_a_value_for_each_row_is_refused():
     with says("not the plain cross-entropy"):
         logged = fit(Module(step=step, batches=pairs(12)), *all_three()).last
     assert not {"train/nll", "val/nll"} & {*logged}
+
+
+@torch.library.custom_op("tests::smoothed", mutates_args=())
+def smoothed(logits: torch.Tensor, targets: torch.Tensor, *, smoothing: float) -> torch.Tensor:
+    with torch._C.DisableTorchFunction():
+        return -F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+
+
+def save_for_smoothed(ctx, inputs, keyword_only_inputs, output):
+    WithSetup.setup_context(ctx, inputs, output)
+
+
+smoothed.register_autograd(WithSetup.backward, setup_context=save_for_smoothed)
+
+
+def test_a_proof_does_not_outlive_an_ops_keyword_only_option():
+    module = module_with(lambda z, y: smoothed(z, y, smoothing=0.2 * (module.global_step >= 4)))
+    with says("not the plain cross-entropy"):
+        logger = fit(module, PerplexityMonitor(), log_every_n_steps=1, limit_val_batches=0)
+    expected = [module.expected("train", slice(i, i + 1))[0] for i in range(4)]
+    assert logger.curve("train/nll") == pytest.approx(expected, abs=2e-5)
