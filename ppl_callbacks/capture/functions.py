@@ -41,11 +41,17 @@ class Attempt:
     key: Hashable
     given: list[Any]
     notes_before: Link
-    context: Any  # stands for the results' `grad_fn`, if they are seen before they have one
+    context: Any  # its `ctx`, if it was caught in `forward` and not in `apply`
     proof: Proof | None = None
     targets: Tensor | None = None
     nats: Tensor | None = None
     references: list[Reference] | None = None
+
+    def edge(self, output: int) -> tuple[Any, int] | None:
+        """Where a result's gradient will arrive, if it is seen before it has a `grad_fn`."""
+        if self.context is None or not torch.is_grad_enabled():
+            return None
+        return (self.context, output) if any(self.context.needs_input_grad) else None
 
 
 class Functions:
@@ -76,7 +82,10 @@ class Functions:
         return function is expected
 
     def forward(self, context: Any, forward: Callable, args: Any, with_grad: bool) -> Any:
-        """As `apply`, from inside an `apply` that was not seen, and that has switched grad off."""
+        """Watch a Function whose `apply` was not seen, from its `forward`.
+
+        torch has switched grad off by now. `with_grad` says whether the caller had it on.
+        """
         start = 1 if args and args[0] is context else 0
         without_grad = torch.no_grad()(partial(forward, *args[:start]))
         with torch.set_grad_enabled(with_grad):
@@ -113,15 +122,12 @@ class Functions:
         shapes = fused.readings(given, recorder.networks.could_be_head)
         if not shapes or any(is_sharded(x) for x in given if isinstance(x, Tensor)):
             return None
-        only_logged = recorder.training and not torch.is_grad_enabled()
-        runs_again = only_logged and recorder.inside_functions > 0  # in a reentrant checkpoint
-        if only_logged and not (runs_again or recorder.surveying):
-            return None
-        recorder.needs.functions = True
-        recorder.needs.saved_apply |= context is not None
-        recorder.needs.every_op |= is_custom_op(function)
-        if runs_again:
-            recorder.may_recompute = True
+        wanted = recorder.wants(torch.is_grad_enabled())
+        if wanted or recorder.may_recompute:
+            recorder.needs.functions = True
+            recorder.needs.saved_apply |= context is not None
+            recorder.needs.every_op |= is_custom_op(function)
+        if not wanted:
             return None
         attempt = Attempt(fused.key_of(function, given), given, recorder.last, context)
         proof = attempt.proof = self._proofs.get(attempt.key)
@@ -161,7 +167,8 @@ class Functions:
         recorder.networks.name_of(call.head)
         reading = proof.reading
         tensors = (given[reading.values], given[reading.targets])
-        return self._add(attempt, call, results, proof.output, reading.logits(given), *tensors)
+        edge = attempt.edge(proof.output)
+        return recorder.add(call, results[proof.output], reading.logits(given), *tensors, edge)
 
     def _refuse(self, attempt: Attempt, results: list[Any]) -> None:
         """Note a loss that is not the NLL, unless it made loss calls of its own that tell it."""
@@ -180,11 +187,4 @@ class Functions:
             call = Call(targets, targets.float(), "none", classes)
             fits = results[losses[0]].numel() in (1, len(targets))
             call.refusal = None if empty and fits else Refusal.UNKNOWN_FUSED
-            self._add(attempt, call, results, losses[0], None, None, None)
-
-    def _add(self, attempt: Attempt, call: Call, results: Any, output: int, *sources: Any) -> None:
-        context = attempt.context
-        has_edge = context is not None and torch.is_grad_enabled() and any(context.needs_input_grad)
-        logits, given, targets = sources
-        edge = (context, output) if has_edge else None
-        self._recorder.add(call, results[output], logits, given, targets, edge)
+            recorder.add(call, results[losses[0]], None, None, None, attempt.edge(losses[0]))

@@ -33,7 +33,7 @@ from ppl_callbacks.upstream.torch import (
 )
 
 CAPTURE = "Finding the step's loss"  # the part that `Trouble` switches off
-LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # new in torch 2.13
+LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # CUDA images predate it
 LOOKUPS = ("embedding", "getitem", "index_select", "one_hot")
 # The ops that matter even if no operand is tagged.
 STARTS = (
@@ -299,7 +299,7 @@ class Recorder:
     def _note_picked(
         self, scores: Tensor, way: Trail, ids: Tensor, axis: int, result: Tensor, ordered: bool
     ) -> None:
-        if self.wants(result):
+        if self.wants(result.requires_grad):
             call = by_hand.read(scores, way, ids, axis, result, ordered)
             self._need_logits(way, scores)
             logits = -scores if call.sign > 0 and self._is_observed() else scores
@@ -326,7 +326,7 @@ class Recorder:
         return result
 
     def _note_loss(self, loss: Loss, result: Tensor, log_probs: Tensor | None) -> None:
-        if not self.wants(result):
+        if not self.wants(result.requires_grad):
             return
         rows = (loss.head is not None or not torch.compiler.is_compiling()) and self.wants_rows
         call = loss.read(result, log_probs, self.training, rows)
@@ -344,9 +344,9 @@ class Recorder:
 
     # Notes
 
-    def wants(self, result: Tensor) -> bool:
+    def wants(self, has_gradient: bool) -> bool:
         """Whether this loss could count. In training one with no gradient is only logged."""
-        if torch.compiler.is_compiling() or not self.training or result.requires_grad:
+        if torch.compiler.is_compiling() or not self.training or has_gradient:
             return True
         if self.inside_functions:  # a reentrant checkpoint will run it again
             self.may_recompute = self.needs.functions = True

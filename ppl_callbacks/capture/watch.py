@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -119,9 +119,10 @@ def _apply(theirs: Any) -> Any:
 
 
 def _new_context(_: Any) -> Callable:
-    """A saved `loss = Fused.apply` is C code, which no replacement reaches.
+    """An `__init__` for each Function's `ctx`, which catches a saved `loss = Fused.apply`.
 
-    But it makes its context before it looks up `forward`, so that is replaced for this one call.
+    Replacing `apply` misses such a name. But torch makes the `ctx` before it looks up `forward`,
+    so `forward` can still be replaced for that one call.
     """
 
     @never_compiled_alone
@@ -286,11 +287,11 @@ class Watch:
         forward, with_grad = function.forward, torch.is_grad_enabled()
 
         @never_compiled_alone
-        def once(*args: Any, **kwargs: Any) -> Any:
+        def once(*args: Any) -> Any:
             if current() is not self:  # another thread looked it up
-                return forward(*args, **kwargs)
+                return forward(*args)
             replacement.take_out()
-            return functions.forward(context, partial(forward, **kwargs), args, with_grad)
+            return functions.forward(context, forward, args, with_grad)
 
         replacement = Replacement(function, "forward", lambda _: staticmethod(once))
         self._put_in([replacement])

@@ -16,6 +16,7 @@ without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 
 LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
 FUNCTION_CONTEXT: Any = torch.autograd.function.BackwardCFunction  # each `ctx` is one
+OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
 HOOK_KEY = -1  # torch numbers its hooks from 0
@@ -37,8 +38,7 @@ def function_of(context: Any) -> Any:
 
 def is_custom_op(func: Any) -> bool:
     """Whether it is an op that a library has registered through `torch.library`."""
-    is_op = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return is_op and not str(func).startswith(("aten.", "prims."))
+    return isinstance(func, OPS) and not str(func).startswith(("aten.", "prims."))
 
 
 def argument_names(function: Any) -> list[str]:
