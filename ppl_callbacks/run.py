@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any, Protocol
@@ -49,6 +50,16 @@ class Host(Protocol):
         """End training cleanly. It is called on all ranks."""
 
 
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One dataloader in one evaluation pass."""
+
+    stage: str  # "val", "test", or "sanity" for a pass that is not logged
+    loader: int = 0
+    rows_hint: int | None = None  # its batch size
+    repeats_at: Callable[[int], Repeats | None] = lambda _: None  # given a batch's index
+
+
 class Run:
     """Every rank must make the same calls, since these can hold a collective: `before_update`,
     `end_step`, `pool`, `end_sanity_check`, `end_pass`, and `prepare_checkpoint` with all ranks.
@@ -59,6 +70,8 @@ class Run:
     ) -> None:
         self.host, self.output, self._setting = host, output, setting
         self._trouble, self._features = output.trouble, list(features)
+        # For a host's own work around a step. After a bug there, no figure can be trusted.
+        self.guard = self._trouble.guard(CAPTURE)
         self._meeting = Meeting(setting.ranks, output.trouble)
         if setting.ranks.device.type == "xla":
             output.notices.once("XLA devices are not supported, so the callbacks do nothing.")
@@ -78,6 +91,8 @@ class Run:
         self._training = TrainingTally(rank, self._sizes, self._group_by, listen)
         self._evaluations: dict[int, EvaluationTally] = {}
         self._batch, self._stage, self._loader = Batch(None), "train", 0
+        self._source: Source | None = None
+        self._repeats: Repeats | None = None  # in the evaluation batch under way
         self._look_is_due = self._is_busy = False
         self._unpooled = 0
 
@@ -98,13 +113,9 @@ class Run:
         self.abandon_step()
         self.output.close(self.host.updates)
 
-    def guard(self) -> AbstractContextManager[None]:
-        """For a host's own work around a step. After a bug there, no figure can be trusted."""
-        return self._trouble.guard(CAPTURE)
-
     def abandon_step(self) -> None:
         self._look_is_due = False
-        if self._capture is not None:
+        if self._capture is not None and self._capture.is_open:
             self._capture.abandon()
         if self._checker is not None:
             self._checker.stop_observing()
@@ -132,7 +143,8 @@ class Run:
         self._batch = Batch(
             batch, None, several_loaders, several_loaders or self._group_by is not None
         )
-        self._stage, self._look_is_due = "train", look and self._looking is not None
+        self._source, self._stage = None, "train"
+        self._look_is_due = look and self._looking is not None
         self._open("train", caller, self._group_by is not None)
 
     def step_returned(self, loss: Any) -> None:
@@ -261,32 +273,32 @@ class Run:
 
     # Evaluation
 
-    def begin_batch(
-        self,
-        stage: str,
-        loader: int,
-        batch: Any,
-        caller: CodeType | None,
-        rows_hint: int | None = None,
-        has_repeats: bool = False,
-    ) -> None:
-        """`stage` is "val", "test", or "sanity" for a pass that is not logged."""
-        if loader != self._loader and self._loader in self._evaluations:
-            self._guarded(CAPTURE, self._evaluations[self._loader].flush)
+    def begin_batch(self, source: Source, batch: Any, index: int, caller: CodeType | None) -> None:
+        try:
+            if source is not self._source:
+                self._turn_to(source)
+            self._batch.value, self._repeats = batch, source.repeats_at(index)
+        except Exception as error:
+            self._trouble.report(CAPTURE, error)
+        wants_rows = self._repeats is not None or self._keeps_rows or self._group_by is not None
+        self._open(source.loader, caller, wants_rows)
+
+    def _turn_to(self, source: Source) -> None:
+        loader, before = source.loader, self._loader
+        self._source, self._stage, self._loader = source, source.stage, loader
+        self._batch = Batch(None, source.rows_hint, False, self._group_by is not None)
+        if loader != before and before in self._evaluations:
+            self._guarded(CAPTURE, self._evaluations[before].flush)
             if (loader + 1) % TRIM_EVERY_LOADERS == 0 and self._setting.ranks.device.type == "cpu":
                 trim_heap()
-        self._batch = Batch(batch, rows_hint, False, self._group_by is not None)
-        self._stage, self._loader = stage, loader
-        wants_rows = has_repeats or self._keeps_rows or self._group_by is not None
-        self._open(("eval", loader), caller, wants_rows)
 
-    def end_batch(self, batch: Any, repeats: Repeats | None = None) -> None:
-        self._batch.value = batch
+    def end_batch(self) -> None:
         if self._tallies and self._stage != "sanity":
             try:
                 with unwatched():
                     if (step := self._close()) is not None:
-                        self._tally(self._stage, self._loader).add(step, batch, repeats)
+                        tally = self._tally(self._stage, self._loader)
+                        tally.add(step, self._batch.value, self._repeats)
             except Exception as error:
                 self._trouble.report(CAPTURE, error)
         self.abandon_step()
@@ -301,6 +313,7 @@ class Run:
     def end_pass(self, stage: str, loaders: Sequence[str], name: str = "") -> Figures:
         """`name` tells this set from others that the host evaluates in passes of their own."""
         tallies = [self._tally(stage, index) for index in range(len(loaders))]
+        self._source = None  # it may hold the loader, and so its workers
         self._evaluations, step, several = {}, self.host.step, self._setting.ranks.size > 1
         _, hashes = self._pool("evaluation", step, lambda: [t.hashes() for t in tallies if several])
         if not self._tallies:
@@ -331,7 +344,7 @@ class Run:
 
     def abandon_pass(self, stage: str) -> None:
         self.abandon_step()
-        self._evaluations = {}
+        self._source, self._evaluations = None, {}
         for feature in self._features:
             self._call(feature, feature.share_pass, stage)  # which makes it forget the pass
 
@@ -348,7 +361,8 @@ class Run:
             return
         try:
             capture = self._capture = self._capture or Capture(self._setting.model, self._trouble)
-            capture.abandon()
+            if capture.is_open:
+                capture.abandon()
             observer = self._observer() if self._looking else None
             if capture.compiled and kind == "train" and self._checker and not self._look_is_due:
                 self._call(self._checker, self._checker.keep_graphs_valid)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from ppl_callbacks.findings import StepZeroError
 
@@ -47,12 +47,22 @@ class Trouble:
             message = "ppl_callbacks: %s failed and %s. Training goes on."
             _log.error(message, part, effect, exc_info=error)
 
-    @contextmanager
-    def guard(self, part: str, switch_off: bool = True) -> Iterator[None]:
+    def guard(self, part: str, switch_off: bool = True) -> Guard:
         """Report an exception in the block. A logger's may pass, so it is not switched off."""
-        try:
-            yield
-        except StepZeroError:
-            raise
-        except Exception as error:
-            self.report(part, error, switch_off)
+        return Guard(partial(self.report, part, switch_off=switch_off))
+
+
+class Guard:
+    """A class, since a generator made anew for each step would cost several times as much."""
+
+    def __init__(self, report: Callable[[Exception], None]) -> None:
+        self._report = report
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, StepZeroError):
+            return False
+        self._report(error)
+        return True

@@ -37,7 +37,7 @@ PLACES = {  # and whether the figures survive it
     "alarms.weights.WeightReader.read": True,
     "output.results.show_report": True,
     "output.results.Output.explain_pass": True,
-    "hosts.lightning.repeats_in": False,
+    "hosts.lightning.source_of": False,
     "hosts.lightning_keys.Keys.offer": False,
 }
 

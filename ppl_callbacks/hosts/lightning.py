@@ -15,13 +15,13 @@ from ppl_callbacks.feature import Feature, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts.common import distinct, wrap
 from ppl_callbacks.hosts.lightning_keys import Keys
-from ppl_callbacks.hosts.repeats import loader_in, repeats_in
+from ppl_callbacks.hosts.repeats import source_of
 from ppl_callbacks.output import files
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
-from ppl_callbacks.run import Run
+from ppl_callbacks.run import Run, Source
 from ppl_callbacks.tally.training import Place
-from ppl_callbacks.upstream.frames import in_signal_handler, own_code
+from ppl_callbacks.upstream.frames import in_signal_handler
 
 # `pytorch_lightning` and `lightning.pytorch` are separate class trees. One callback serves both.
 TREES: list[Any] = [pl]
@@ -54,7 +54,7 @@ class LightningHost:
         )  # fmt: skip
         self.run = Run(setting, self, features, output)
         self._keys = Keys(trainer, self._loggers, output)
-        self._loaders: list[Any] = []  # of the evaluation under way
+        self._source: Source | None = None  # of the evaluation batch under way
         self._evaluated: tuple[dict[str, float], list[dict[str, Any]]] = ({}, [])
         self._is_stepping = self._several_loaders = False
         self.indices = (0, 0)  # of the evaluation batch under way, and of its loader
@@ -107,7 +107,7 @@ class LightningHost:
         if self._is_stepping:  # an optimizer such as L-BFGS runs its closure again
             return step(*args, **kwargs)
         self._is_stepping, output = True, None
-        self.run.begin_step(args[0] if args else None, own_code(), self._several_loaders)
+        self.run.begin_step(args[0] if args else None, TRAINING_STEP, self._several_loaders)
         try:
             output = step(*args, **kwargs)
         finally:
@@ -160,7 +160,7 @@ class LightningHost:
         return [] if combined is None else combined.flattened
 
     def _evaluation_loop(self, run: Callable, loop: Any) -> Any:
-        self._loaders = []
+        self._source = None
         results = run()
         # On a rank with no batches Lightning skips the pass, hooks and all. The others wait for it.
         sources = (self.trainer.lightning_module, self.trainer.datamodule)
@@ -173,21 +173,23 @@ class LightningHost:
         return results
 
     def _evaluation_step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
-        batch, repeats = args[0] if args else None, None
-        with self.run.guard():
-            self._loaders = self._loaders or [*map(loader_in, self._flat_loaders())]
-            # A step need not take its indices, so they come from `on_validation_batch_start`.
-            batch_index, index = self.indices
-            rows = getattr(self._loaders[index], "batch_size", None)
-            repeats = repeats_in(self._loaders[index], batch_index)
-            self.run.begin_batch(self._stage, index, batch, own_code(), rows, bool(repeats))
+        # A step need not take its indices, so they come from `on_validation_batch_start`.
+        run, (batch_index, loader) = self.run, self.indices
+        if (source := self._source) is None or source.loader != loader:
+            source = self._source = self._source_at(loader)
+        run.begin_batch(source, args[0] if args else None, batch_index, EVALUATION_STEP)
         try:
             output = step(*args, **kwargs)
         except BaseException:
-            self.run.abandon_step()
+            run.abandon_step()
             raise
-        self.run.end_batch(batch, repeats)
+        run.end_batch()
         return output
+
+    def _source_at(self, index: int) -> Source:
+        with self.run.guard:
+            return source_of(self._flat_loaders()[index], self._stage, index)
+        return Source(self._stage, index)
 
     def pool_evaluation(self) -> None:
         if (stage := self._stage) == "sanity":
@@ -207,6 +209,10 @@ class LightningHost:
         written = self._keys.write(figures, self.step)
         for result in returned:  # the dicts that `validate` or `test` prints and returns
             result.update(written)
+
+
+TRAINING_STEP = LightningHost._training_step.__code__
+EVALUATION_STEP = LightningHost._evaluation_step.__code__
 
 
 def _ranks(trainer: Any) -> Ranks:
@@ -268,7 +274,7 @@ class LightningCallback(Feature, Callback):
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
         if self._host:
-            with self._host.run.guard():
+            with self._host.run.guard:
                 event(self._host, *args)
 
     def on_sanity_check_end(self, *_: Any) -> None:

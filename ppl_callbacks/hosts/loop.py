@@ -16,12 +16,12 @@ from ppl_callbacks.feature import Feature, Moment, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts import common
 from ppl_callbacks.hosts.batches import Batches, Generators, Turns
-from ppl_callbacks.hosts.repeats import loader_in, repeats_in
+from ppl_callbacks.hosts.repeats import source_of
 from ppl_callbacks.hosts.updates import Updates
 from ppl_callbacks.output.console import say, show_figures
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
-from ppl_callbacks.run import Run
+from ppl_callbacks.run import Run, Source
 from ppl_callbacks.tally.training import Place
 from ppl_callbacks.upstream.frames import left_loop_on_purpose, loop_code
 from ppl_callbacks.upstream.torch import in_backward
@@ -290,19 +290,18 @@ class Loop:
         run.abandon_step()
         for key in self._keys.pop((stage, name), ()):  # they must not be taken for this pass's
             self.figures.pop(key, None)
-        loader = loader_in(batches)
-        rows, repeats = getattr(loader, "batch_size", None), None
+        source = Source(stage)
+        with run.guard:
+            source = source_of(batches, stage)
         for index, batch in enumerate(batches):
-            with run.guard():
-                repeats = repeats_in(loader, index)
-                run.begin_batch(stage, 0, batch, caller, rows, bool(repeats))
+            run.begin_batch(source, batch, index, caller)
             try:
                 is_last = yield batch
             except GeneratorExit:
                 if not (is_last := self._may_finish(caller)):
                     run.abandon_pass(stage)
                     raise
-            run.end_batch(batch, repeats)
+            run.end_batch()
             if is_last:
                 break
         self._set_name = name

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from ppl_callbacks.run import Source
 from ppl_callbacks.tally.repeats import Repeats
 from ppl_callbacks.upstream.torch import LOADER_ITERATOR, samplers_of
 
@@ -27,26 +28,27 @@ def loader_in(batches: Any, depth: int = 0) -> Any:
     return batches
 
 
-def repeats_in(loader: Any, batch_index: int) -> Repeats | None:
-    """Call it while the loader stands at that batch."""
+def source_of(batches: Any, stage: str, index: int = 0) -> Source:
+    """What a run needs to know of the dataloader behind these batches."""
+    loader = loader_in(batches)
+    rows = getattr(loader, "batch_size", None)
     if hasattr(loader, "end_of_dataloader"):
-        return _by_accelerate(loader)
-    index, repeats = _by_sampler(loader)
-    return repeats if batch_index == index else None
+        return Source(stage, index, rows, lambda _: _by_accelerate(loader))
+    return Source(stage, index, rows, _by_sampler(loader).get)
 
 
-def _by_sampler(loader: Any) -> tuple[int, Repeats | None]:
-    """`DistributedSampler` repeats at most one sample on a rank, as its last."""
+def _by_sampler(loader: Any) -> dict[int, Repeats]:
+    """By batch. `DistributedSampler` repeats at most one sample on a rank, as its last."""
     batcher, sampler = samplers_of(loader)
     if not isinstance(sampler, DistributedSampler):
-        return -1, None
+        return {}
     last_sample = sampler.total_size - sampler.num_replicas + sampler.rank
     if last_sample < len(sampler.dataset) or len(sampler) != sampler.num_samples:  # type: ignore[arg-type]
-        return -1, None
+        return {}
     if batcher is not None and type(batcher) is not BatchSampler:
-        return 0, Repeats(1, None)
+        return {0: Repeats(1, None)}
     last_batch, before = divmod(len(sampler) - 1, 1 if batcher is None else batcher.batch_size)
-    return last_batch, Repeats(1, before + 1)
+    return {last_batch: Repeats(1, before + 1)}
 
 
 def _by_accelerate(loader: Any) -> Repeats | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ from ppl_callbacks.distributed import Ranks
 from ppl_callbacks.feature import Feature, Scaling, Setting
 from ppl_callbacks.findings import Finding
 from ppl_callbacks.hosts import common
-from ppl_callbacks.hosts.repeats import loader_in, repeats_in
+from ppl_callbacks.hosts.repeats import source_of
 from ppl_callbacks.output import files
 from ppl_callbacks.output.results import Output
 from ppl_callbacks.output.wandb import WandbSink
-from ppl_callbacks.run import Run
+from ppl_callbacks.run import Run, Source
 from ppl_callbacks.tally.training import Place
 from ppl_callbacks.upstream.frames import own_code
 
@@ -57,7 +58,8 @@ class TransformersHost:
         self._run: Run | None = None
         self._is_fitting = self._has_started = self._resumed = False
         self._epoch, self._index, self._scaling = -1, 0, Scaling()
-        self._pass: tuple[str, Any] | None = None  # the stage and the loader being evaluated
+        self._evaluated: tuple[Any, str] | None = None  # the loader, and the stage
+        self._source: Source | None = None
         self._prefix, self._batches = "eval", 0  # of that pass
         never_undone = ExitStack()
         wrappers: dict[str, Callable] = {
@@ -125,7 +127,7 @@ class TransformersHost:
         self, step: Callable, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         run, batch = self._start(), inputs
-        with run.guard():
+        with run.guard:
             if not self._has_started:
                 self._has_started, self._epoch = True, -1
                 run.start_training(self._resumed)
@@ -137,7 +139,7 @@ class TransformersHost:
             loss = step(model, self._without_labels(inputs), *args, **kwargs)
         finally:
             run.step_returned(None)
-        with run.guard():
+        with run.guard:
             if self._trainer.accelerator.sync_gradients:
                 run.before_update()
             run.end_step(self._place(), batch)
@@ -198,14 +200,14 @@ class TransformersHost:
     def _evaluation_loop(self, loop: Callable, loader: Any, *args: Any, **kwargs: Any) -> Any:
         self._prefix = prefix = kwargs.get("metric_key_prefix", "eval")
         stage, name = _stage_and_name(prefix)
-        self._pass, self._batches = (stage, loader_in(loader)), 0
+        self._evaluated, self._batches = (loader, stage), 0
         try:
             output = loop(loader, *args, **kwargs)
         except BaseException:
             self._start().abandon_pass(stage)
             raise
         finally:
-            self._pass = None
+            self._evaluated = self._source = None
         run = self._start()
         figures = run.end_pass(stage, [name], name)
         figures = {key: x for key, x in figures.items() if not key.endswith("train/tokens_seen")}
@@ -216,16 +218,19 @@ class TransformersHost:
     def _prediction_step(
         self, step: Callable, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._pass is None:
+        if self._evaluated is None:
             return step(model, inputs, *args, **kwargs)
-        (stage, loader), run, repeats = self._pass, self._start(), None
-        with run.guard():
-            repeats, self._batches = repeats_in(loader, self._batches), self._batches + 1
-            rows = self._trainer.args.eval_batch_size
-            run.begin_batch(stage, 0, inputs, own_code(), rows, bool(repeats))
+        run, index, self._batches = self._start(), self._batches, self._batches + 1
+        source = self._source = self._source or self._source_of(*self._evaluated)
+        run.begin_batch(source, inputs, index, own_code())
         output = step(model, self._without_labels(inputs), *args, **kwargs)
-        run.end_batch(inputs, repeats)
+        run.end_batch()
         return output
+
+    def _source_of(self, loader: Any, stage: str) -> Source:
+        with self._start().guard:
+            return replace(source_of(loader, stage), rows_hint=self._trainer.args.eval_batch_size)
+        return Source(stage)
 
     # Output
 
