@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ppl_callbacks.capture.logits import Logits, classes_last, flat_targets
 from ppl_callbacks.capture.notes import Call
@@ -19,18 +20,6 @@ from ppl_callbacks.tensors import full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.upstream.torch import LOSS_FUNCTIONS, saved_log_probs
 
-PARAMETERS = {
-    "cross_entropy": (
-        "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction",
-        "label_smoothing",
-    ),
-    "cross_entropy_loss": (
-        "input", "target", "weight", "reduction", "ignore_index", "label_smoothing",
-    ),
-    "linear_cross_entropy": ("input", "linear_weight", "target"),
-}  # fmt: skip
-PARAMETERS["nll_loss"] = PARAMETERS["cross_entropy"]
-PARAMETERS["nll_loss_nd"] = PARAMETERS["cross_entropy_loss"]
 REDUCTIONS = ("none", "mean", "sum")  # as torch numbers them
 # On the CPU, torch's float32 softmax is 6e-5 nats off at V = 128,000, and in proportion below.
 MAX_EXACT_CPU_CLASSES = 1 << 15
@@ -46,58 +35,27 @@ class Loss:
 
     given: Tensor
     targets: Tensor
-    ignore_index: int
-    reduction: str
     class_weights: Tensor | None
+    reduction: str
+    ignore_index: int
     smoothing: float
-    takes_log_probs: bool
-    head: Tensor | None
-    bias: Tensor | None
-
-    @classmethod
-    def of(cls, name: str, args: Any, kwargs: dict[str, Any]) -> Loss | None:
-        """None for a call that does not score token ids."""
-        named = {PARAMETERS[name][i]: value for i, value in enumerate(args)}
-        named.update(kwargs)
-        head = named.get("linear_weight")
-        if named["target"].is_floating_point() or (head is not None and head.ndim != 2):
-            return None
-        reduction, ignore_index = named.get("reduction", "mean"), named.get("ignore_index")
-        if named.get("reduce") is not None or named.get("size_average") is not None:
-            summed = "sum" if named.get("size_average") is False else "mean"
-            reduction = "none" if named.get("reduce") is False else summed
-        return cls(
-            named["input"],
-            named["target"],
-            IGNORE_INDEX if ignore_index is None else ignore_index,
-            REDUCTIONS[reduction] if isinstance(reduction, int) else reduction,
-            named.get("weight"),
-            named.get("label_smoothing", 0.0),
-            name.startswith("nll_loss"),
-            head,
-            named.get("linear_bias"),
-        )
+    takes_log_probs: bool = False
+    head: Tensor | None = None
+    bias: Tensor | None = None
 
     @property
     def logits(self) -> Logits:
         return Logits(classes_last(self.given), self.head, self.bias)
 
-    @property
-    def is_plain(self) -> bool:
-        return self.class_weights is None and self.smoothing == 0.0
-
-    def _is_too_wide(self) -> bool:
-        return self.given.is_cpu and self.logits.classes > MAX_EXACT_CPU_CLASSES
-
     def can_run_in_halves(self) -> bool:
         """Whether `run_in_halves` gives torch's own result, bit for bit, and an exact NLL."""
         if self.takes_log_probs or self.head is not None or self.class_weights is not None:
             return False
-        if self.given.ndim < 2 or is_sharded(self.given) or self._is_too_wide():
+        given = self.given
+        if given.ndim < 2 or is_sharded(given) or _is_too_wide(given.shape[1], given):
             return False
         # Autocast on the CPU upcasts the logits itself. Elsewhere they stay in half precision.
-        upcast = self.given.is_cpu and torch.is_autocast_enabled("cpu")
-        return self.given.dtype in FULL_PRECISION or upcast
+        return given.dtype in FULL_PRECISION or (given.is_cpu and torch.is_autocast_enabled("cpu"))
 
     def run_in_halves(self) -> tuple[Tensor, Tensor]:
         """The result of `cross_entropy` and its log-probabilities, which evaluation never saves."""
@@ -113,7 +71,7 @@ class Loss:
         return result, log_probs
 
     def _picked(self, log_probs: Tensor, reduction: str = "none") -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             options = (None, None, self.ignore_index, None, reduction)
             return F.nll_loss(log_probs, self.targets, *options)
         number = REDUCTIONS.index(reduction)
@@ -124,34 +82,92 @@ class Loss:
 
         `rows` asks for each token's own NLL, even at the cost of applying a head again.
         """
-        logits, targets = self.logits, flat_targets(self.targets, self.ignore_index)
-        call = Call(targets, targets, "none", logits.classes, head=self.head)
-        eager = not torch.compiler.is_compiling() and not is_sharded(self.given)
-        if eager and training and not self.takes_log_probs and self.head is None:
-            log_probs = saved_log_probs(result)
-        if self.takes_log_probs and not is_sharded(self.given):
-            call.nats = _from_log_probs(call, logits.values, tag_of(self.given))
-        elif log_probs is not None and log_probs.dtype in FULL_PRECISION:
-            call.nats = self._picked(log_probs.detach())
-        elif self._result_will_do(training, rows):
-            call.nats = full_tensor(result.detach()).clone()  # users scale their loss in place
+        given, head, targets = self.given, self.head, flat_targets(self.targets, self.ignore_index)
+        classes = given.shape[min(1, given.ndim - 1)] if head is None else head.shape[0]
+        call = Call(targets, targets, "none", classes, head=head)
+        if self.takes_log_probs and not is_sharded(given):
+            nats = _from_log_probs(call, classes_last(given), tag_of(given))
+        elif (log_probs := self._log_probs(result, log_probs, training)) is not None:
+            nats = self._picked(log_probs.detach() if log_probs.requires_grad else log_probs)
+        elif self._result_will_do(classes, training, rows):
+            nats = full_tensor(result.detach()).clone()  # users scale their loss in place
             call.reduction = self.reduction
         else:
-            call.nats = logits.nats(targets)
-        if call.nats.ndim > 1 or (call.reduction == "none" and call.nats.ndim == 0):
-            call.nats = call.nats.flatten()
+            nats = self.logits.nats(targets)
+        call.nats = nats.flatten() if nats.ndim != 1 and call.reduction == "none" else nats
         if self.class_weights is not None:
             dropped = self.class_weights[targets.clamp(min=0)] == 0
             call.targets = targets.masked_fill(dropped, IGNORE_INDEX)
         return call
 
-    def _result_will_do(self, training: bool, rows: bool) -> bool:
-        if not self.is_plain or (rows and self.reduction != "none"):
+    def _log_probs(self, result: Tensor, own: Tensor | None, training: bool) -> Tensor | None:
+        """Those that torch has computed already, if they are exact."""
+        if not training or self.head is not None or is_compiling() or is_sharded(self.given):
+            return own
+        saved = saved_log_probs(result)
+        return saved if saved is not None and saved.dtype in FULL_PRECISION else None
+
+    def _result_will_do(self, classes: int, training: bool, rows: bool) -> bool:
+        if self.class_weights is not None or self.smoothing or (rows and self.reduction != "none"):
             return False
         if self.head is not None:  # applying the head again would add a third to the step
             return True
-        exact = self.given.dtype in FULL_PRECISION and (training or not self._is_too_wide())
+        is_narrow = training or not _is_too_wide(classes, self.given)
+        exact = self.given.dtype in FULL_PRECISION and is_narrow
         return exact and (training or self.reduction == "none")
+
+
+def loss_of(name: str, args: Any, kwargs: dict[str, Any]) -> Loss | None:
+    """For an op of `LOSSES`. None if it does not score token ids."""
+    loss = _READERS[name](*args, **kwargs)
+    if loss.targets.is_floating_point() or (loss.head is not None and loss.head.ndim != 2):
+        return None
+    if name in ("nll_loss", "nll_loss_nd"):
+        loss.takes_log_probs = True
+    return loss
+
+
+# Each of these takes the arguments of torch's own function.
+
+
+def _of_kernel(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1,
+    ignore_index: int = IGNORE_INDEX, label_smoothing: float = 0.0,
+) -> Loss:  # fmt: skip
+    return Loss(input, target, weight, REDUCTIONS[reduction], ignore_index, label_smoothing)
+
+
+def _of_functional(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = IGNORE_INDEX, reduce: bool | None = None, reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Loss:  # fmt: skip
+    if reduce is not None or size_average is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return Loss(input, target, weight, reduction, ignore_index, label_smoothing)
+
+
+def _of_linear(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
+    weight: Tensor | None = None, reduction: str = "mean", ignore_index: int | None = None,
+    label_smoothing: float = 0.0, **_: Any,
+) -> Loss:  # fmt: skip
+    ignored = IGNORE_INDEX if ignore_index is None else ignore_index
+    options = (weight, reduction, ignored, label_smoothing)
+    return Loss(input, target, *options, False, linear_weight, linear_bias)
+
+
+_READERS: dict[str, Callable[..., Loss]] = {
+    "cross_entropy": _of_functional,
+    "nll_loss": _of_functional,
+    "cross_entropy_loss": _of_kernel,
+    "nll_loss_nd": _of_kernel,
+    "linear_cross_entropy": _of_linear,
+}
+
+
+def _is_too_wide(classes: int, logits: Tensor) -> bool:
+    return classes > MAX_EXACT_CPU_CLASSES and logits.is_cpu
 
 
 def _from_log_probs(call: Call, log_probs: Tensor, trail: Any) -> Tensor:

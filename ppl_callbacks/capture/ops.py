@@ -12,7 +12,7 @@ from ppl_callbacks.upstream.dynamo import runs_while_tracing
 TAG = "_ppl_callbacks"  # an attribute on the tensor, since Dynamo would guard on a table of ours
 
 PROJECTIONS = {"linear", "matmul", "mm", "addmm", "einsum"}
-LOSSES = {"cross_entropy", "nll_loss", "cross_entropy_loss", "nll_loss_nd"}
+LOSSES = {"cross_entropy", "nll_loss", "cross_entropy_loss", "nll_loss_nd", "linear_cross_entropy"}
 # Ops that keep every value and its order.
 RELABELS = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze",

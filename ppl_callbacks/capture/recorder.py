@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
 from ppl_callbacks.capture.logits import Logits
@@ -155,7 +156,7 @@ class Recorder:
 
     def safely(self, method: Callable, *args: Any, part: str = CAPTURE) -> Any:
         """Do work of our own inside the user's step, which a bug of ours must not end."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return method(*args)
         try:
             with unwatched():
@@ -168,7 +169,7 @@ class Recorder:
 
     def tell(self, event: str, *args: Any) -> Any:
         """Pass an event to the observer, if there is one."""
-        if torch.compiler.is_compiling() or (observer := self.observer) is None:
+        if is_compiling() or (observer := self.observer) is None:
             return None
         return self.safely(getattr(observer, event), *args, part=observer.name)
 
@@ -176,7 +177,7 @@ class Recorder:
 
     @never_compiled_alone
     def see(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        compiling = torch.compiler.is_compiling()
+        compiling = is_compiling()
         if (compiling and not may_take_notes()) or self.paused:
             return func(*args, **kwargs)
         operands = ops.tensors_in(args, kwargs)
@@ -193,8 +194,8 @@ class Recorder:
             return _without_tag(func, args, kwargs)
         if not compiling and self.observer is not None:
             args, kwargs = self.tell("before_op", name, args, kwargs) or (args, kwargs)
-        if name in ops.LOSSES or name == "linear_cross_entropy":
-            return self._see_loss(func, name, args, kwargs)
+        if name in ops.LOSSES:
+            return self.see_loss(func, name, args, kwargs)
         op = self.safely(self._before, func, name, args, kwargs, operands) if tagged else None
         result = func(*args, **kwargs)
         self.safely(self._after, func, name, args, kwargs, operands, op, result)
@@ -203,7 +204,7 @@ class Recorder:
 
     def _before(self, func: Any, name: str, args: Any, kwargs: Any, operands: Any) -> Op | None:
         followed = [tensor for tensor in operands if isinstance(tag_of(tensor), Node)]
-        if followed and not torch.compiler.is_compiling():
+        if followed and not is_compiling():
             for tensor in followed:
                 self._meet(tensor, tag_of(tensor))
             if self.training and not self.surveying:
@@ -216,12 +217,12 @@ class Recorder:
         if op is not None:
             if pairs := tape.finish(op, args, result, operands):
                 if pairs[0][1].scalar and not all([node.scalar for node in op.inputs]):
-                    op.site = self._site()
+                    op.site = traced_site() if is_compiling() else call_site(self.outermost)
                 self.note(op)
             for tensor, node in pairs:
                 self.tag(tensor, node)
         elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)) is not None:
-            self._note_lookup(lookup, result)
+            self.note_lookup(lookup, result)
         elif name in ops.PROJECTIONS:
             self._note_head(name, operands, result)
         elif operands and is_ids(operands[0]):
@@ -229,19 +230,19 @@ class Recorder:
         elif operands:
             self._follow_logits(func, name, args, kwargs, operands, result)
 
-    def _note_lookup(self, lookup: Lookup, vectors: Tensor) -> None:
+    def note_lookup(self, lookup: Lookup, vectors: Tensor) -> None:
         lookup.ids = full_tensor(lookup.ids).clone()
-        if not torch.compiler.is_compiling():
-            if self.in_backward:
-                return
+        if is_compiling():
+            self.note(lookup)
+        elif not self.in_backward:
+            self.note(lookup)
             if self.surveying:
                 self.networks.table_sizes.add(lookup.size)
                 self.networks.name_of(lookup.table)
-        self.note(lookup)
-        self.tell("on_lookup", lookup, vectors)
+                self.tell("on_lookup", lookup, vectors)
 
     def _is_vocabulary_wide(self, width: int) -> bool:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return any([width == known for known in self.head_widths])
         return self.networks.could_be_head(width)
 
@@ -250,13 +251,13 @@ class Recorder:
             return
         if (weight := trail.weight_of(name, operands, result.shape[-1])) is not None:
             self.tag(result, Trail(weight, name == "linear", result.shape[-1], list(result.shape)))
-            if not torch.compiler.is_compiling():
+            if not is_compiling():
                 self.networks.name_of(weight)
             if result.requires_grad or not self.training:
                 self.note(weight)
 
     def _follow_ids(self, name: str, args: Any, ids: Tensor, result: Any) -> None:
-        if torch.compiler.is_compiling() or not isinstance(result, Tensor) or not is_ids(result):
+        if is_compiling() or not isinstance(result, Tensor) or not is_ids(result):
             return None
         where, tag = args[1] if len(args) > 1 else None, tag_of(ids)
         if name in ("getitem", "masked_select", "index_select") and not isinstance(tag, Pick):
@@ -305,16 +306,16 @@ class Recorder:
             logits = -scores if call.sign > 0 and self._is_observed() else scores
             self.add(call, result, Logits(logits.movedim(axis, -1)), scores, ids)
 
-    def _see_loss(self, func: Callable, name: str, args: Any, kwargs: Any) -> Any:
-        loss = self.safely(Loss.of, name, args, kwargs)
+    def see_loss(self, func: Callable, name: str, args: Any, kwargs: Any) -> Any:
+        loss, in_halves = self.safely(self._read_arguments, name, args, kwargs) or (None, False)
         if loss is None:
             return func(*args, **kwargs)
-        if loss.head is not None and kwargs.get("options") is None and loss.given.ndim == 2:
-            return losses.unfused(self.see, loss)
         log_probs = None
-        if not self.training and self.safely(loss.can_run_in_halves):
+        if in_halves:
             result, log_probs = loss.run_in_halves()
-        elif loss.head is not None and not torch.compiler.is_compiling():
+        elif loss.head is not None and kwargs.get("options") is None and loss.given.ndim == 2:
+            return losses.unfused(self.see, loss)
+        elif loss.head is not None and not is_compiling():
             self.paused = True  # it applies a Function of its own, which is the same loss
             try:
                 result = func(*args, **kwargs)
@@ -325,20 +326,24 @@ class Recorder:
         self.safely(self._note_loss, loss, result, log_probs)
         return result
 
+    def _read_arguments(self, name: str, args: Any, kwargs: Any) -> tuple[Loss | None, bool]:
+        loss = losses.loss_of(name, args, kwargs)
+        return loss, loss is not None and not self.training and loss.can_run_in_halves()
+
     def _note_loss(self, loss: Loss, result: Tensor, log_probs: Tensor | None) -> None:
-        if not self.wants(result.requires_grad):
+        if self.training and not self.wants(result.requires_grad):
             return
-        rows = (loss.head is not None or not torch.compiler.is_compiling()) and self.wants_rows
+        compiling = is_compiling()
+        rows = (loss.head is not None or not compiling) and self.wants_rows
         call = loss.read(result, log_probs, self.training, rows)
-        way = tag_of(loss.given)
-        is_altered = isinstance(way, Trail) and way.holds == trail.ALTERED
-        is_rounded = isinstance(way, Trail) and way.rounded_from is not None
-        if loss.takes_log_probs and (is_altered or is_rounded):
+        way = tag_of(loss.given) if loss.takes_log_probs else None
+        if isinstance(way, Trail) and (way.holds == trail.ALTERED or way.rounded_from is not None):
             self._need_logits(way, loss.given)
-        self.add(call, result, loss.logits, loss.given, loss.targets)
+        logits = None if compiling or self.observer is None else loss.logits
+        self.add(call, result, logits, loss.given, loss.targets)
 
     def _need_logits(self, way: Trail, logits: Tensor) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             self.needs.head_widths |= {way.classes}
             self.needs.every_op |= not (way.by_linear and can_be_followed(logits))
 
@@ -346,7 +351,7 @@ class Recorder:
 
     def wants(self, has_gradient: bool) -> bool:
         """Whether this loss could count. In training one with no gradient is only logged."""
-        if torch.compiler.is_compiling() or not self.training or has_gradient:
+        if is_compiling() or not self.training or has_gradient:
             return True
         if self.inside_functions:  # a reentrant checkpoint will run it again
             self.may_recompute = self.needs.functions = True
@@ -365,34 +370,35 @@ class Recorder:
 
         `edge` is the `grad_fn` and output number that the result will get, if it has none yet.
         """
-        compiling, way = torch.compiler.is_compiling(), tag_of(given)
+        compiling, way, pick = is_compiling(), tag_of(given), tag_of(targets)
         if isinstance(way, Trail) and way.classes == call.classes:
             call.head, call.trail = way.head, way.bare()
-        if isinstance(pick := tag_of(targets), Pick) and targets.numel() == call.targets.shape[0]:
+        if isinstance(pick, Pick) and targets.numel() == call.targets.shape[0]:
             call.pick = pick
             self.needs.picks = True
             if not compiling:
                 self.needs.every_op |= not can_be_followed(targets)
         if result is not None:
-            call.site, call.node = self._site(), Node(result.ndim == 0, compiling)
-            taped = (compiling or self.surveying) if self.training else result.ndim > 0
-            if taped:
-                call.node.value = full_tensor(result.detach()).clone()
-                self.tag(result, call.node)
-            if not compiling:
-                self._meet(result, call.node, always=True)
-            if edge is not None and self.training:
-                edge[0].register_prehook(partial(self._on_gradient, call.node, edge[1]))
-                result = result.detach().requires_grad_()  # so that it reads as trained on
+            node = call.node = Node(result.ndim == 0, compiling)
+            call.site = traced_site() if compiling else call_site(self.outermost)
+            if (compiling or self.surveying) if self.training else not node.scalar:
+                node.value = full_tensor(result.detach()).clone()
+                self.tag(result, node)
+            if self.training and not compiling:
+                self._hook(result, node)
+                if edge is not None:
+                    edge[0].register_prehook(partial(self._on_gradient, node, edge[1]))
+                    result = result.detach().requires_grad_()  # so that it reads as trained on
         self.note(call)
-        self.tell("on_call", call, logits, result)
+        if not compiling and self.observer is not None:
+            self.tell("on_call", call, logits, result)
 
     def note(self, note: Any) -> None:
         self.last = Link(note, self.last)
 
     def tag(self, tensor: Tensor, tag: Hashable) -> None:
         setattr(tensor, TAG, tag)
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             self._tagged.append(weakref.ref(tensor))
             if isinstance(tag, Node):
                 tag.tensor = self._tagged[-1]
@@ -402,24 +408,24 @@ class Recorder:
                 self.needs.every_op |= not can_be_followed(tensor)
 
     def _is_observed(self) -> bool:
-        return not torch.compiler.is_compiling() and self.observer is not None
+        return not is_compiling() and self.observer is not None
 
-    def _site(self) -> int:
-        return traced_site() if torch.compiler.is_compiling() else call_site(self.outermost)
-
-    def _meet(self, tensor: Tensor, node: Node, always: bool = False) -> None:
-        """Have autograd report the gradient of a loss, or of what a compiled graph made of one."""
-        if node.hooked or not (always or node.traced):
-            return
-        node.hooked = True
-        if node.traced:
+    def _meet(self, tensor: Tensor, node: Node) -> None:
+        """Take charge of what a compiled graph made of a loss, when eager code first uses it."""
+        if node.traced and not node.hooked:
+            node.hooked = True
             self._tagged.append(weakref.ref(tensor))
-        source, viewed = tensor, viewed_tensor(tensor)
+            if self.training:
+                self._hook(tensor, node)
+
+    def _hook(self, tensor: Tensor, node: Node) -> None:
+        """Have autograd report the tensor's gradient."""
         # Writing over a view takes the view's own node out of the graph, so its base is hooked.
+        viewed = viewed_tensor(tensor)
         if viewed is not None and viewed.grad_fn is not None and viewed.numel() == tensor.numel():
-            source = viewed if viewed.is_contiguous() and tensor.is_contiguous() else tensor
-        if self.training and source.grad_fn is not None:
-            source.grad_fn.register_prehook(partial(self._on_gradient, node, source.output_nr))
+            tensor = viewed if viewed.is_contiguous() and tensor.is_contiguous() else tensor
+        if (grad_fn := tensor.grad_fn) is not None:
+            grad_fn.register_prehook(partial(self._on_gradient, node, tensor.output_nr))
 
     @never_compiled_alone
     def _on_gradient(self, node: Node, output: int, gradients: tuple[Tensor | None, ...]) -> None:

@@ -15,12 +15,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.functions import Functions
+from ppl_callbacks.capture.notes import Lookup
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
 from ppl_callbacks.upstream.dynamo import (
+    Traces,
     loss_module_shortcut,
     may_take_notes,
     never_compiled_alone,
@@ -32,13 +35,14 @@ from ppl_callbacks.upstream.torch import (
     LOSS_FUNCTIONS,
     function_of,
     in_backward,
+    in_vmap_or_grad,
     is_custom_op,
     is_unwatched,
     without_subclasses,
 )
 
 _ABSENT = object()
-_SEEN_WHERE_REPLACED = {*ops.LOSSES, "linear_cross_entropy", "embedding", "linear"}
+_SEEN_WHERE_REPLACED = {*ops.LOSSES, "embedding", "linear"}
 
 _open: dict[int, Watch] = {}  # by thread
 _lock = threading.Lock()
@@ -79,31 +83,58 @@ class Replacement:
                 setattr(self._owner, self._name, self._theirs)
 
 
-def _seen(original: Callable) -> Callable:
-    @never_compiled_alone
-    def replaced(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            may_take_notes()  # which counts the trace, so that later steps use the mode
-        elif (watch := current()) is not None and watch.replaces:
-            return watch.recorder.see(original, args, kwargs)
-        return original(*args, **kwargs)
+@never_compiled_alone
+def _listener() -> Recorder | None:
+    """The recorder that a replaced function reports to now."""
+    if is_compiling():
+        may_take_notes()  # which counts the trace, so that later steps use the mode
+        return None
+    watch = current()
+    if watch is None or not watch.replaces or in_vmap_or_grad():
+        return None
+    return None if Traces.count and in_traced_graph() else watch.recorder
 
-    return replaced
+
+def _seen_loss(name: str) -> Callable[[Callable], Callable]:
+    def replace(original: Callable) -> Callable:
+        @never_compiled_alone
+        def loss(*args: Any, **kwargs: Any) -> Any:
+            if (recorder := _listener()) is None:
+                return original(*args, **kwargs)
+            if recorder.observer is not None:
+                return recorder.see(original, args, kwargs)
+            return recorder.see_loss(original, name, args, kwargs)
+
+        return loss
+
+    return replace
+
+
+def _seen_embedding(original: Callable) -> Callable:
+    @never_compiled_alone
+    def embedding(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        vectors = original(weight, indices, *args, **kwargs)
+        if (recorder := _listener()) is not None:
+            recorder.safely(recorder.note_lookup, Lookup(indices, weight.shape[0], weight), vectors)
+        return vectors
+
+    return embedding
 
 
 def _seen_if_wide(original: Callable) -> Callable:
-    seen = _seen(original)
-
     @never_compiled_alone
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         wide = latest is not None and weight.shape[0] in latest.needs.head_widths
-        return (seen if wide else original)(input, weight, bias)
+        if wide and (recorder := _listener()) is not None:
+            return recorder.see(original, (input, weight, bias), {})
+        return original(input, weight, bias)
 
     return linear
 
 
 def _seen_if_chunked(original: Callable) -> Callable:
-    seen = _seen(original)  # with no options it calls `cross_entropy`, which is seen anyway
+    # With no options it calls `cross_entropy`, which is seen anyway.
+    seen = _seen_loss("linear_cross_entropy")(original)
     return lambda *args, **kwargs: (seen if kwargs.get("options") else original)(*args, **kwargs)
 
 
@@ -111,7 +142,7 @@ def _apply(theirs: Any) -> Any:
     @never_compiled_alone
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         original = theirs.__get__(None, function)
-        if torch.compiler.is_compiling() or (watch := current()) is None:
+        if is_compiling() or (watch := current()) is None:
             return original(*args, **kwargs)
         return watch.functions.apply(function, original, args, kwargs)
 
@@ -127,7 +158,7 @@ def _new_context(_: Any) -> Callable:
 
     @never_compiled_alone
     def init(context: Any) -> None:
-        if not torch.compiler.is_compiling() and (watch := current()) is not None:
+        if not is_compiling() and (watch := current()) is not None:
             watch.catch_forward(context)
 
     return init
@@ -136,7 +167,7 @@ def _new_context(_: Any) -> Callable:
 def _backward(original: Callable) -> Callable:
     @never_compiled_alone
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        watch = None if torch.compiler.is_compiling() else _open.get(threading.get_ident())
+        watch = None if is_compiling() else _open.get(threading.get_ident())
         if watch is None or watch.recorder.in_backward:
             return original(tensors, *args, **kwargs)
         return watch.backward(lambda: original(tensors, *args, **kwargs), tensors)
@@ -149,9 +180,10 @@ SAVED_APPLY = Replacement(FUNCTION_CONTEXT, "__init__", _new_context)
 BACKWARD = Replacement(torch.autograd, "backward", _backward)
 LINEAR = Replacement(F, "linear", _seen_if_wide)
 LOSSES = [
-    Replacement(LOSS_FUNCTIONS, name, _seen) for name in ("cross_entropy_loss", "nll_loss_nd")
+    Replacement(LOSS_FUNCTIONS, name, _seen_loss(name))
+    for name in ("cross_entropy_loss", "nll_loss_nd")
 ]
-EAGER = [*LOSSES, Replacement(torch, "embedding", _seen)]
+EAGER = [*LOSSES, Replacement(torch, "embedding", _seen_embedding)]
 if LINEAR_CROSS_ENTROPY is not None:
     EAGER.append(Replacement(F, "linear_cross_entropy", _seen_if_chunked))
 
@@ -175,7 +207,7 @@ class Followed(Tensor):
             return _as_plain(func, args, kwargs)
         with without_subclasses():
             unseen = name in ops.SHAPE_ONLY or name in _SEEN_WHERE_REPLACED
-            if unseen or torch.compiler.is_compiling() or (watch := current()) is None:
+            if unseen or is_compiling() or (watch := current()) is None:
                 return func(*args, **kwargs)
             return watch.recorder.see(func, args, kwargs)
 
@@ -205,7 +237,7 @@ class Mode(TorchFunctionMode):
 
     @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        evaluates = not (torch.compiler.is_compiling() or self.recorder.training)
+        evaluates = not (is_compiling() or self.recorder.training)
         if evaluates and is_custom_op(func) and not in_traced_graph():
             return self.functions.custom_op(func, args, kwargs or {})
         return self.recorder.see(func, args, kwargs or {})

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.logits import Logits
-from ppl_callbacks.capture.losses import Loss
+from ppl_callbacks.capture.losses import loss_of
 from ppl_callbacks.capture.notes import Call, Lookup
 from ppl_callbacks.capture.recorder import LOOKUPS, lookup_of
 from ppl_callbacks.step_zero.evidence.rows_of_tables import untrained_rows
@@ -72,9 +72,7 @@ class RangeGuard:
         ids: Tensor | None = None
         if name == "record_logits":
             ids, where, size, allowed = args[1], "head", args[0].shape[-1], kwargs["ignore_index"]
-        elif name in (*ops.LOSSES, "linear_cross_entropy") and (
-            loss := Loss.of(name, args, kwargs)
-        ):
+        elif name in ops.LOSSES and (loss := loss_of(name, args, kwargs)):
             ids, where, size, allowed = loss.targets, "head", loss.logits.classes, loss.ignore_index
         elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)):
             ids, where, size, allowed = lookup.ids, "embedding", lookup.size, 0

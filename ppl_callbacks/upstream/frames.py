@@ -12,6 +12,8 @@ from types import CodeType, FrameType
 import torch
 
 MAX_SITE_FRAMES = 12  # enough to get from a loss, through transformers and PEFT, to the step
+MAX_FRAMES = 6 * MAX_SITE_FRAMES  # with those of torch's modules, wrappers and checkpoints
+OWN_FRAMES = 5  # `call_site` is never called through fewer of ours, and making frames is slow
 STEP_METHODS = {"training_step", "validation_step", "test_step", "prediction_step"}
 # Instructions that drop an iterator, or a variable that holds one.
 LEAVE_A_LOOP = {"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"}
@@ -19,7 +21,7 @@ LEAVE_A_LOOP |= {f"{x}_{kind}" for x in ("STORE", "DELETE") for kind in ("FAST",
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS)
-_places: dict[tuple[int, int], tuple[CodeType, int | None]] = {}  # keeps each id(code) in use
+_chains: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}  # keeps each id(code) in use
 _site_numbers: dict[tuple[int, ...], int] = {}
 _sites: list[tuple[int, ...]] = []
 
@@ -30,16 +32,20 @@ def is_library(filename: str) -> bool:
 
 def call_site(outermost: CodeType | None) -> int:
     """A number for the chain of calls from the step to here, without torch's frames and ours."""
-    places: list[int] = []
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and len(places) < MAX_SITE_FRAMES:
-        key = (id(frame.f_code), frame.f_lasti)
-        _, place = _places.get(key) or _places.setdefault(key, _place(frame))
-        if place is not None:
-            places.append(place)
-        is_step = frame.f_code is outermost or frame.f_code.co_name in STEP_METHODS
-        frame = None if is_step else frame.f_back
-    return intern_site(tuple(places))
+    chain: list[int] = []
+    frames, frame = [], sys._getframe(OWN_FRAMES)
+    for _ in range(MAX_FRAMES):
+        code = frame.f_code
+        frames.append(frame)
+        chain += (id(code), frame.f_lasti)
+        if code is outermost or code.co_name in STEP_METHODS or (back := frame.f_back) is None:
+            break
+        frame = back
+    if (known := _chains.get(key := tuple(chain))) is None:
+        places = [_place(x) for x in frames if not is_library(x.f_code.co_filename)]
+        site = intern_site(tuple(places[:MAX_SITE_FRAMES]))
+        known = _chains[key] = (site, [x.f_code for x in frames])
+    return known[0]
 
 
 def intern_site(places: tuple[int, ...]) -> int:
@@ -56,13 +62,10 @@ def shares_code(site: int, other: int) -> bool:
     return ours[:shared] == theirs[:shared]
 
 
-def _place(frame: FrameType) -> tuple[CodeType, int | None]:
-    code = frame.f_code
-    if is_library(code.co_filename):
-        return code, None
+def _place(frame: FrameType) -> int:
     # Lines and columns, since the instruction's offset moves as Python specialises the call.
-    position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-    return code, hash((code.co_filename, position))
+    position = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return hash((frame.f_code.co_filename, position))
 
 
 def in_traced_graph() -> bool:

@@ -13,6 +13,9 @@ from torch import Tensor
 unwatched: Any = torch._C.DisableTorchFunction
 watched_again: Any = torch._C._EnableTorchFunction
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+is_unwatched: Any = torch._C._is_torch_function_all_disabled
+# Whether a `torch.func` transform is running. Its tensors cannot be used outside it.
+in_vmap_or_grad: Any = torch._C._are_functorch_transforms_active
 
 LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` find their kernels
 FUNCTION_CONTEXT: Any = torch.autograd.function.BackwardCFunction  # each `ctx` is one
@@ -21,14 +24,6 @@ LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
 HOOK_KEY = -1  # torch numbers its hooks from 0
 MAX_HOPS = 6  # from a smoothed and weighted loss back to its log_softmax
-
-
-def in_vmap_or_grad() -> bool:
-    """Whether a `torch.func` transform is running. Its tensors cannot be used outside it."""
-    return torch._C._are_functorch_transforms_active()
-
-
-is_unwatched: Any = torch._C._is_torch_function_all_disabled
 
 
 def function_of(context: Any) -> Any:
