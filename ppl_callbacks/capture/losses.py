@@ -26,7 +26,7 @@ MAX_EXACT_CPU_CLASSES = 1 << 15
 NORMALISED_WITHIN = 0.25  # nats. bfloat16 log-probabilities come within 0.05; logits miss by ln V
 SAMPLED_ROWS = 8
 
-_nll_loss = LOSS_FUNCTIONS.nll_loss_nd  # taken before any step replaces it
+nll_loss = LOSS_FUNCTIONS.nll_loss_nd  # taken before any step replaces it
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Loss:
             options = (None, None, self.ignore_index, None, reduction)
             return F.nll_loss(log_probs, self.targets, *options)
         number = REDUCTIONS.index(reduction)
-        return _nll_loss(log_probs, self.targets, None, number, self.ignore_index)
+        return nll_loss(log_probs, self.targets, None, number, self.ignore_index)
 
     def read(self, result: Tensor, log_probs: Tensor | None, training: bool, rows: bool) -> Call:
         """Take the NLL from a finished call, as cheaply as can be exact.
@@ -164,6 +164,27 @@ _READERS: dict[str, Callable[..., Loss]] = {
     "nll_loss_nd": _of_kernel,
     "linear_cross_entropy": _of_linear,
 }
+
+
+def is_ordinary(
+    logits: Tensor, targets: Tensor, weight: Tensor | None = None, reduction: int = 1,
+    ignore_index: int = IGNORE_INDEX, smoothing: float = 0.0,
+) -> bool:  # fmt: skip
+    """Whether these arguments of `cross_entropy_loss` are those of most steps.
+
+    Then it is a `log_softmax` and an `nll_loss`, bit for bit, and the first is exact.
+    """
+    return (
+        type(logits) is type(targets) is Tensor
+        and logits.dtype is torch.float32
+        and targets.dtype is torch.int64
+        and logits.ndim == 2
+        and targets.ndim == 1
+        and weight is None
+        and ignore_index == IGNORE_INDEX
+        and not smoothing
+        and not _is_too_wide(logits.shape[1], logits)
+    )
 
 
 def _is_too_wide(classes: int, logits: Tensor) -> bool:

@@ -16,13 +16,14 @@ from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
 from ppl_callbacks.capture.logits import Logits
-from ppl_callbacks.capture.losses import Loss
+from ppl_callbacks.capture.losses import Loss, nll_loss
 from ppl_callbacks.capture.networks import Networks
 from ppl_callbacks.capture.notes import Call, Lookup, Pick, Step, is_ids
 from ppl_callbacks.capture.ops import TAG, tag_of
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.tensors import full_tensor
+from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.trouble import Trouble
 from ppl_callbacks.upstream.dynamo import Traces, may_take_notes, never_compiled_alone, traced_site
 from ppl_callbacks.upstream.frames import call_site, in_traced_graph
@@ -325,6 +326,21 @@ class Recorder:
             result = func(*args, **kwargs)
         self.safely(self._note_loss, loss, result, log_probs)
         return result
+
+    def see_ordinary_loss(self, logits: Tensor, targets: Tensor, reduction: int) -> Tensor:
+        """`see_loss` for the call that `is_ordinary` describes, in a third of the time."""
+        log_probs = logits.log_softmax(1)
+        result = nll_loss(log_probs, targets, None, reduction, IGNORE_INDEX)
+        self.safely(self._note_ordinary_loss, log_probs, targets, result)
+        return result
+
+    def _note_ordinary_loss(self, log_probs: Tensor, targets: Tensor, result: Tensor) -> None:
+        has_gradient = result.requires_grad
+        if has_gradient or self.wants(False):
+            log_probs = log_probs.detach() if has_gradient else log_probs
+            nats = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX)
+            call = Call(targets.clone(), nats, "none", log_probs.shape[1])
+            self.add(call, result, None, None, None)
 
     def _read_arguments(self, name: str, args: Any, kwargs: Any) -> tuple[Loss | None, bool]:
         loss = losses.loss_of(name, args, kwargs)

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.functions import Functions
+from ppl_callbacks.capture.losses import is_ordinary
 from ppl_callbacks.capture.notes import Lookup
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
 from ppl_callbacks.upstream.dynamo import (
@@ -34,6 +35,7 @@ from ppl_callbacks.upstream.torch import (
     FUNCTION_CONTEXT,
     LOSS_FUNCTIONS,
     function_of,
+    has_saved_tensor_hooks,
     in_backward,
     in_vmap_or_grad,
     is_custom_op,
@@ -96,6 +98,8 @@ def _listener() -> Recorder | None:
 
 
 def _seen_loss(name: str) -> Callable[[Callable], Callable]:
+    may_be_ordinary = name == "cross_entropy_loss"
+
     def replace(original: Callable) -> Callable:
         @never_compiled_alone
         def loss(*args: Any, **kwargs: Any) -> Any:
@@ -103,6 +107,13 @@ def _seen_loss(name: str) -> Callable[[Callable], Callable]:
                 return original(*args, **kwargs)
             if recorder.observer is not None:
                 return recorder.see(original, args, kwargs)
+            if (
+                may_be_ordinary
+                and len(args) == 6
+                and is_ordinary(*args)
+                and not (recorder.training and has_saved_tensor_hooks())
+            ):
+                return recorder.see_ordinary_loss(args[0], args[1], args[3])
             return recorder.see_loss(original, name, args, kwargs)
 
         return loss
