@@ -7,9 +7,9 @@ eager steps replace just the few functions that do, and follow tagged tensors by
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import cache
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ppl_callbacks.capture.functions import Functions
 from ppl_callbacks.capture.losses import is_ordinary
 from ppl_callbacks.capture.notes import Lookup
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
+from ppl_callbacks.capture.replacements import Replaced, Replacement
 from ppl_callbacks.upstream.dynamo import (
     Traces,
     loss_module_shortcut,
@@ -43,46 +44,18 @@ from ppl_callbacks.upstream.torch import (
     without_subclasses,
 )
 
-_ABSENT = object()
 _SEEN_WHERE_REPLACED = {*ops.LOSSES, "embedding", "linear"}
 
 _open: dict[int, Watch] = {}  # by thread
-_lock = threading.Lock()
 latest: Recorder | None = None  # for compiled code, which cannot ask for its thread
 
 
 def current() -> Watch | None:
     """The watch of this thread's step. A backward pass on a GPU runs in a thread of its own."""
-    watch = _open.get(threading.get_ident())
+    watch = _open.get(get_ident())
     if watch is None and _open and in_backward():
         watch = next((w for w in list(_open.values()) if w.recorder.in_backward), None)
     return None if watch is None or watch.recorder.paused or is_unwatched() else watch
-
-
-class Replacement:
-    """One function of torch's, replaced while any thread's step needs that."""
-
-    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._make = owner, name, make
-        self._users = 0
-        self._theirs: Any = None
-        self._ours: Any = None
-
-    def put_in(self) -> None:
-        self._users += 1
-        if self._users == 1:
-            theirs = vars(self._owner).get(self._name, _ABSENT)
-            if theirs is not self._theirs and theirs is not self._ours:
-                self._theirs, self._ours = theirs, self._make(theirs)
-            setattr(self._owner, self._name, self._ours)
-
-    def take_out(self) -> None:
-        self._users -= 1
-        if self._users == 0 and vars(self._owner).get(self._name) is self._ours:
-            if self._theirs is _ABSENT:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._theirs)
 
 
 @never_compiled_alone
@@ -178,7 +151,7 @@ def _new_context(_: Any) -> Callable:
 def _backward(original: Callable) -> Callable:
     @never_compiled_alone
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        watch = None if is_compiling() else _open.get(threading.get_ident())
+        watch = None if is_compiling() else _open.get(get_ident())
         if watch is None or watch.recorder.in_backward:
             return original(tensors, *args, **kwargs)
         return watch.backward(lambda: original(tensors, *args, **kwargs), tensors)
@@ -261,7 +234,7 @@ class Watch:
         self.recorder, self.functions = recorder, Functions(recorder)
         self.replaces = False  # whether the replaced functions report
         self._mode, self._mode_is_on = Mode(recorder, self.functions), False
-        self._in: list[Replacement] = []
+        self._replaced = Replaced()
         self._thread = 0
         self._hidden: Watch | None = None
 
@@ -275,10 +248,10 @@ class Watch:
             wanted += _for_dynamo(loss_module_shortcut())
         else:
             wanted += [*EAGER, LINEAR] if recorder.needs.head_widths else EAGER
-        self._thread = threading.get_ident()
+        self._thread = get_ident()
         self._hidden = _open.get(self._thread)  # a run inside another run's step
         _open[self._thread], latest = self, recorder
-        self._put_in(wanted)
+        self._replaced.put_in(wanted)
         recorder.follow = None if every_op else _follow
         self.replaces, self._mode_is_on, recorder.paused = not every_op, every_op, False
         if every_op:
@@ -294,9 +267,7 @@ class Watch:
     def stop(self) -> None:
         global latest
         self.stop_seeing()
-        with _lock:
-            while self._in:
-                self._in.pop().take_out()
+        self._replaced.take_out()
         if _open.get(self._thread) is self:
             del _open[self._thread]
             if self._hidden is not None:
@@ -313,7 +284,7 @@ class Watch:
         if losses and not recorder.inside_functions:
             recorder.tell("before_backward", losses[0])
         if recorder.may_recompute:
-            self._put_in(LOSSES)
+            self._replaced.put_in(LOSSES)
         before = (recorder.paused, self.replaces)
         recorder.paused, self.replaces = not recorder.may_recompute, True
         recorder.in_backward = recorder.ran_backward = True
@@ -333,17 +304,11 @@ class Watch:
         def once(*args: Any) -> Any:
             if current() is not self:  # another thread looked it up
                 return forward(*args)
-            replacement.take_out()
+            self._replaced.take_out(replacement)
             return functions.forward(context, forward, args, with_grad)
 
         replacement = Replacement(function, "forward", lambda _: staticmethod(once))
-        self._put_in([replacement])
-
-    def _put_in(self, replacements: list[Replacement]) -> None:
-        with _lock:
-            for replacement in replacements:
-                replacement.put_in()
-                self._in.append(replacement)
+        self._replaced.put_in([replacement])
 
 
 def _leave(mode: Mode) -> None:

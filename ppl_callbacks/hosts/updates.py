@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ppl_callbacks.capture.watch import Replacement
+from ppl_callbacks.capture.replacements import Replaced, Replacement
 from ppl_callbacks.hosts.common import inner_optimizer
 
 
@@ -39,9 +39,9 @@ class Updates:
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
         # A gradient scaler skips the optimizer when gradients overflow. That is a step as well.
-        scaler = Replacement(torch.amp.GradScaler, "step", self._watching_scaler)
-        scaler.put_in()
-        undo.callback(scaler.take_out)
+        replaced = Replaced()
+        replaced.put_in([Replacement(torch.amp.GradScaler, "step", self._watching_scaler)])
+        undo.callback(replaced.take_out)
 
     def _updates_the_model(self, optimizer: Any) -> bool:
         if optimizer not in self._is_ours:
