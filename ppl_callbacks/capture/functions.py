@@ -22,7 +22,6 @@ from ppl_callbacks.upstream.dynamo import is_compiled_graph
 from ppl_callbacks.upstream.torch import (
     function_of,
     in_vmap_or_grad,
-    is_custom_op,
     without_dispatch_modes,
 )
 
@@ -52,6 +51,11 @@ class Attempt:
         if self.context is None or not torch.is_grad_enabled():
             return None
         return (self.context, output) if any(self.context.needs_input_grad) else None
+
+
+def _without_grad(run: Callable, *args: Any) -> Any:
+    with torch.no_grad():
+        return run(*args)
 
 
 class Functions:
@@ -87,9 +91,11 @@ class Functions:
         torch has switched grad off by now. `with_grad` says whether the caller had it on.
         """
         start = 1 if args and args[0] is context else 0
-        without_grad = torch.no_grad()(partial(forward, *args[:start]))
-        with torch.set_grad_enabled(with_grad):
-            return self._run(function_of(context), without_grad, args[start:], context)
+        function, run = function_of(context), partial(forward, *args[:start])
+        if not with_grad:
+            return self._run(function, run, args[start:], context)
+        with torch.enable_grad():
+            return self._run(function, partial(_without_grad, run), args[start:], context)
 
     def custom_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op of `torch.library` in evaluation. In training torch runs it as a Function."""
@@ -103,15 +109,16 @@ class Functions:
         was_paused = recorder.paused
         attempt = None if was_paused else recorder.safely(self._prepare, function, args, context)
         recorder.paused |= attempt is not None and attempt.proof is not None
-        recorder.inside_functions += 1
+        recorder.inside_functions.append((function, context is not None))
         try:
             result = apply(*args)
         finally:
-            recorder.inside_functions -= 1
+            recorder.inside_functions.pop()
             recorder.paused = was_paused
         if attempt is not None:
             recorder.safely(self._conclude, attempt, ops.results_of(result))
-        recorder.tell("after_op", "function", ops.tensors_in(args, {}), result)
+        if recorder.observer is not None:
+            recorder.tell("after_op", "function", ops.tensors_in(args, {}), result)
         return result
 
     def _prepare(self, function: Any, args: Any, context: Any) -> Attempt | None:
@@ -124,9 +131,7 @@ class Functions:
             return None
         wanted = recorder.wants(torch.is_grad_enabled())
         if wanted or recorder.may_recompute:
-            recorder.needs.functions = True
-            recorder.needs.saved_apply |= context is not None
-            recorder.needs.every_op |= is_custom_op(function)
+            recorder.needs.see_function(function, context is not None)
         if not wanted:
             return None
         attempt = Attempt(fused.key_of(function, given), given, recorder.last, context)

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from types import CodeType
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
@@ -30,6 +32,7 @@ from ppl_callbacks.upstream.frames import call_site, in_traced_graph
 from ppl_callbacks.upstream.torch import (
     LOSS_FUNCTIONS,
     in_vmap_or_grad,
+    is_custom_op,
     unwatched,
     viewed_tensor,
 )
@@ -86,9 +89,27 @@ class Needs:
 
     head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
     picks: bool = False  # follow the batch's ids
-    functions: bool = False  # an `autograd.Function` may be a loss, or hold one
-    saved_apply: bool = False  # one is called by a name that its `apply` was saved under
+    functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
+    saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
     every_op: bool = False
+
+    def see_function(self, function: Any, by_saved_apply: bool) -> None:
+        """Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
+
+        So each is watched alone, unless it has its own `apply` or may be made anew for each call.
+        """
+        if is_custom_op(function):
+            self.every_op = True
+            return
+        if function in (self.saved_apply if by_saved_apply else self.functions):
+            return
+        parents = takewhile(lambda parent: parent is not Function, function.__mro__)
+        has_own_apply = any("apply" in vars(x) and x not in self.functions for x in parents)
+        if has_own_apply or "<locals>" in function.__qualname__ or Function in self.functions:
+            function, self.functions = Function, frozenset()
+            by_saved_apply, self.saved_apply = by_saved_apply or bool(self.saved_apply), frozenset()
+        self.functions |= {function}
+        self.saved_apply |= {function} if by_saved_apply else set()
 
 
 class Recorder:
@@ -109,7 +130,7 @@ class Recorder:
         self.follow: Callable[[Tensor], None] | None = None  # makes a tagged tensor's ops seen
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
-        self.inside_functions = 0
+        self.inside_functions: list[tuple[Any, bool]] = []  # each, and if by a saved `apply`
         self.last = START
         self._roots: list[Node] = []
         self._tagged: list[weakref.ref[Tensor]] = []
@@ -370,7 +391,9 @@ class Recorder:
         if is_compiling() or not self.training or has_gradient:
             return True
         if self.inside_functions:  # a reentrant checkpoint will run it again
-            self.may_recompute = self.needs.functions = True
+            self.may_recompute = True
+            for function, by_saved_apply in self.inside_functions:
+                self.needs.see_function(function, by_saved_apply)
         return self.surveying and not self.inside_functions
 
     def add(

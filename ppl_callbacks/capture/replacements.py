@@ -44,7 +44,8 @@ class Replaced:
             if only is None:
                 leaving, self._held = self._held, []
             else:
-                leaving = [self._held.pop(self._held.index(only))]
+                leaving = [one for one in self._held if one is only]
+                self._held = [one for one in self._held if one is not only]
             for one in leaving[::-1]:
                 one.users -= 1
                 if one.users or one.namespace.get(one.name, ABSENT) is not one.ours:

@@ -8,13 +8,14 @@ eager steps replace just the few functions that do, and follow tagged tensors by
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from threading import get_ident
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +24,7 @@ from ppl_callbacks.capture.functions import Functions
 from ppl_callbacks.capture.losses import is_ordinary
 from ppl_callbacks.capture.notes import Lookup
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
-from ppl_callbacks.capture.replacements import Replaced, Replacement
+from ppl_callbacks.capture.replacements import ABSENT, Replaced, Replacement
 from ppl_callbacks.upstream.dynamo import (
     Traces,
     loss_module_shortcut,
@@ -33,8 +34,8 @@ from ppl_callbacks.upstream.dynamo import (
 )
 from ppl_callbacks.upstream.frames import in_traced_graph
 from ppl_callbacks.upstream.torch import (
-    FUNCTION_CONTEXT,
     LOSS_FUNCTIONS,
+    context_class,
     function_of,
     has_saved_tensor_hooks,
     in_backward,
@@ -122,10 +123,11 @@ def _seen_if_chunked(original: Callable) -> Callable:
     return lambda *args, **kwargs: (seen if kwargs.get("options") else original)(*args, **kwargs)
 
 
-def _apply(theirs: Any) -> Any:
+def _apply(owner: Any, theirs: Any) -> Any:
     @never_compiled_alone
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        original = theirs.__get__(None, function)
+        is_inherited = theirs is ABSENT
+        original = super(owner, function).apply if is_inherited else theirs.__get__(None, function)
         if is_compiling() or (watch := current()) is None:
             return original(*args, **kwargs)
         return watch.functions.apply(function, original, args, kwargs)
@@ -159,8 +161,16 @@ def _backward(original: Callable) -> Callable:
     return backward
 
 
-APPLY = Replacement(torch.autograd.Function, "apply", _apply)
-SAVED_APPLY = Replacement(FUNCTION_CONTEXT, "__init__", _new_context)
+@cache
+def _for_calls(function: type) -> Replacement:
+    return Replacement(function, "apply", partial(_apply, function))
+
+
+@cache
+def _for_saved_calls(function: type) -> Replacement:
+    return Replacement(context_class(function), "__init__", _new_context)
+
+
 BACKWARD = Replacement(torch.autograd, "backward", _backward)
 LINEAR = Replacement(F, "linear", _seen_if_wide)
 LOSSES = [
@@ -173,8 +183,9 @@ if LINEAR_CROSS_ENTROPY is not None:
 
 
 @cache
-def _for_dynamo(shortcut: tuple[Any, str] | None) -> list[Replacement]:
-    return [Replacement(*shortcut, lambda _: without_shortcut)] if shortcut else []
+def _for_every_op(shortcut: tuple[Any, str] | None) -> list[Replacement]:
+    for_dynamo = [Replacement(*shortcut, lambda _: without_shortcut)] if shortcut else []
+    return [_for_calls(Function), _for_saved_calls(Function), *for_dynamo]
 
 
 class Followed(Tensor):
@@ -235,23 +246,23 @@ class Watch:
         self.replaces = False  # whether the replaced functions report
         self._mode, self._mode_is_on = Mode(recorder, self.functions), False
         self._replaced = Replaced()
+        self._caught: Replacement | None = None  # the `forward` that is about to run
         self._thread = 0
         self._hidden: Watch | None = None
 
     def start(self, every_op: bool) -> None:
         global latest
         recorder = self.recorder
-        # Changing `Function` makes Python visit its hundreds of subclasses, so that is avoided.
-        wanted = [APPLY] * (every_op or recorder.needs.functions) + [BACKWARD] * recorder.training
-        wanted += [SAVED_APPLY] * (every_op or recorder.needs.saved_apply)
+        needs, wanted = recorder.needs, EAGER
         if every_op:
-            wanted += _for_dynamo(loss_module_shortcut())
-        else:
-            wanted += [*EAGER, LINEAR] if recorder.needs.head_widths else EAGER
+            wanted = _for_every_op(loss_module_shortcut())
+        elif needs.functions or needs.head_widths:
+            wanted = [*EAGER, *[LINEAR] * bool(needs.head_widths)]
+            wanted += [*map(_for_calls, needs.functions), *map(_for_saved_calls, needs.saved_apply)]
         self._thread = get_ident()
         self._hidden = _open.get(self._thread)  # a run inside another run's step
         _open[self._thread], latest = self, recorder
-        self._replaced.put_in(wanted)
+        self._replaced.put_in([*wanted, BACKWARD] if recorder.training else wanted)
         recorder.follow = None if every_op else _follow
         self.replaces, self._mode_is_on, recorder.paused = not every_op, every_op, False
         if every_op:
@@ -298,17 +309,16 @@ class Watch:
         function, functions = function_of(context), self.functions
         if functions.was_expected(function):
             return
-        forward, with_grad = function.forward, torch.is_grad_enabled()
+        once = partial(self._forward_once, context, function.forward, torch.is_grad_enabled())
+        self._caught = Replacement(function, "forward", lambda _: staticmethod(once))
+        self._replaced.put_in([self._caught])
 
-        @never_compiled_alone
-        def once(*args: Any) -> Any:
-            if current() is not self:  # another thread looked it up
-                return forward(*args)
-            self._replaced.take_out(replacement)
-            return functions.forward(context, forward, args, with_grad)
-
-        replacement = Replacement(function, "forward", lambda _: staticmethod(once))
-        self._replaced.put_in([replacement])
+    @never_compiled_alone
+    def _forward_once(self, context: Any, forward: Callable, with_grad: bool, *args: Any) -> Any:
+        if current() is not self:  # another thread looked it up
+            return forward(*args)
+        self._replaced.take_out(self._caught)
+        return self.functions.forward(context, forward, args, with_grad)
 
 
 def _leave(mode: Mode) -> None:
