@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -76,6 +76,21 @@ class Step:
     heads: list[Tensor]  # the weight of each vocabulary-wide layer that ran, if with a gradient
     roots: list[Node]  # the losses that a surveyed step gave to its backward pass
     ran_backward: bool
+
+    @classmethod
+    def of(cls, notes: Iterable[Any], training: bool, roots: list[Node], ran: bool) -> Step:
+        step = cls(training, [], [], [], [], roots, ran)
+        for note in notes:
+            if isinstance(note, Lookup):
+                step.lookups.append(note)
+            elif isinstance(note, Call):
+                note.lookups_before = len(step.lookups)
+                step.calls.append(note)
+            elif isinstance(note, Op):
+                step.tape.append(note)
+            else:
+                step.heads.append(note)
+        return step
 
 
 def batch_tensors(batch: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Tensor]]:

@@ -53,6 +53,11 @@ class Plan:
     ends: Ends  # in evaluation: the sums that say which per-token losses count
     must_agree: bool  # whether a group's parts have to score the same targets
 
+    @property
+    def reads_the_batch(self) -> bool:
+        parts = [part for group in self.groups for part in group]
+        return any(x.batch_rows or (x.layout and x.layout.lookups_back is None) for x in parts)
+
     def references(self, step: Step, calls: list[Call], batch: Any) -> list[Any] | None:
         """For each part, the ids that give its rows, and the batch's. None if they do not fit."""
         found: list[Any] = []

@@ -22,6 +22,7 @@ from ppl_callbacks.capture.losses import Loss, nll_loss
 from ppl_callbacks.capture.networks import Networks
 from ppl_callbacks.capture.notes import Call, Lookup, Pick, Step, is_ids
 from ppl_callbacks.capture.ops import TAG, tag_of
+from ppl_callbacks.capture.shorthand import Jotting, written_out
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.tensors import full_tensor
@@ -131,6 +132,9 @@ class Recorder:
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
         self.inside_functions: list[tuple[Any, bool]] = []  # each, and if by a saved `apply`
+        self.jottings: list[Jotting] = []  # the step's first notes. `last` leads to the others
+        self._outline: list[Hashable] = []
+        self._jotted_nodes: list[Node] = []
         self.last = START
         self._roots: list[Node] = []
         self._tagged: list[weakref.ref[Tensor]] = []
@@ -148,24 +152,27 @@ class Recorder:
             for node, gradient in self._stray_gradients.items():
                 node.gradient = gradient
         ran_backward = self.ran_backward or bool(self._stray_gradients)
-        step = Step(self.training, [], [], [], [], self._roots, ran_backward)
-        for note in reversed(notes):
-            if isinstance(note, Lookup):
-                step.lookups.append(note)
-            elif isinstance(note, Call):
-                note.lookups_before = len(step.lookups)
-                step.calls.append(note)
-            elif isinstance(note, Op):
-                step.tape.append(note)
-            else:
-                step.heads.append(note)
-        return step
+        in_order = (*map(written_out, self.jottings), *reversed(notes))
+        return Step.of(in_order, self.training, self._roots, ran_backward)
+
+    def outline(self) -> Hashable:
+        """All that decides the plan of a step that was only jotted down. None for any other."""
+        if self.last is not START:
+            return None
+        if self.training:
+            is_trained = self.ran_backward and not self.trains_earlier_steps
+            for node in self._jotted_nodes:
+                is_trained = is_trained and node.gradient is not None
+            if not is_trained:
+                return None
+        return tuple(self._outline)
 
     def clear(self) -> None:
         for reference in self._tagged:
             if (tensor := reference()) is not None:
                 untag(tensor)
         self.last, self._roots, self._tagged, self._stray_gradients = START, [], [], {}
+        self.jottings, self._outline, self._jotted_nodes = [], [], []
         self.paused, self.observer, self.outermost = True, None, None
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
@@ -184,10 +191,11 @@ class Recorder:
             with unwatched():
                 return method(*args)
         except Exception as error:
-            if part == CAPTURE:
-                self.paused = True
-            self.observer = None
-            return self.trouble.report(part, error)
+            return self._fail(error, part)
+
+    def _fail(self, error: Exception, part: str = CAPTURE) -> None:
+        self.paused, self.observer = self.paused or part == CAPTURE, None
+        self.trouble.report(part, error)
 
     def tell(self, event: str, *args: Any) -> Any:
         """Pass an event to the observer, if there is one."""
@@ -195,7 +203,45 @@ class Recorder:
             return None
         return self.safely(getattr(observer, event), *args, part=observer.name)
 
-    # One op
+    # The calls of most steps, jotted down. These are never compiled, surveyed or observed
+
+    def see_embedding(self, table: Tensor, ids: Tensor, vectors: Tensor) -> None:
+        if not (self._may_jot() and type(ids) is Tensor and type(table) is nn.Parameter):
+            self.safely(lambda: self._note_lookup(Lookup(ids, table.shape[0], table), vectors))
+            return
+        try:
+            self.jottings.append((Lookup, ids.clone(), table.shape[0], table))
+            self._outline += (id(table), ids.shape)
+        except Exception as error:
+            self._fail(error)
+
+    def see_ordinary_loss(self, logits: Tensor, targets: Tensor, reduction: int) -> Tensor:
+        """Run a call of which `losses.is_ordinary` holds, in the two halves that torch would."""
+        log_probs = logits.log_softmax(1)
+        result = nll_loss(log_probs, targets, None, reduction, IGNORE_INDEX)
+        try:
+            if log_probs.requires_grad:
+                log_probs = log_probs.detach()
+            elif self.training and not self.wants(False):
+                return result
+            nats, shape = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX), logits.shape
+            node = self._node_for(result, False) if self.training or not reduction else None
+            site = call_site(self.outermost, own_frames=3)
+            jotting = (Call, targets.clone(), nats, "none", shape[1], node, site)
+            if self._may_jot():
+                self.jottings.append(jotting)
+                self._outline += (site, shape, reduction)
+                self._jotted_nodes += [node] if node else []
+            else:
+                self.note(written_out(jotting))
+        except Exception as error:
+            self._fail(error)
+        return result
+
+    def _may_jot(self) -> bool:
+        return self.last is START and not (self.inside_functions or self.in_backward)
+
+    # Any op
 
     @never_compiled_alone
     def see(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -244,7 +290,7 @@ class Recorder:
             for tensor, node in pairs:
                 self.tag(tensor, node)
         elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)) is not None:
-            self.note_lookup(lookup, result)
+            self._note_lookup(lookup, result)
         elif name in ops.PROJECTIONS:
             self._note_head(name, operands, result)
         elif operands and is_ids(operands[0]):
@@ -252,7 +298,7 @@ class Recorder:
         elif operands:
             self._follow_logits(func, name, args, kwargs, operands, result)
 
-    def note_lookup(self, lookup: Lookup, vectors: Tensor) -> None:
+    def _note_lookup(self, lookup: Lookup, vectors: Tensor) -> None:
         lookup.ids = full_tensor(lookup.ids).clone()
         if is_compiling():
             self.note(lookup)
@@ -348,21 +394,6 @@ class Recorder:
         self.safely(self._note_loss, loss, result, log_probs)
         return result
 
-    def see_ordinary_loss(self, logits: Tensor, targets: Tensor, reduction: int) -> Tensor:
-        """`see_loss` for the call that `is_ordinary` describes, in a third of the time."""
-        log_probs = logits.log_softmax(1)
-        result = nll_loss(log_probs, targets, None, reduction, IGNORE_INDEX)
-        self.safely(self._note_ordinary_loss, log_probs, targets, result)
-        return result
-
-    def _note_ordinary_loss(self, log_probs: Tensor, targets: Tensor, result: Tensor) -> None:
-        has_gradient = result.requires_grad
-        if has_gradient or self.wants(False):
-            log_probs = log_probs.detach() if has_gradient else log_probs
-            nats = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX)
-            call = Call(targets.clone(), nats, "none", log_probs.shape[1])
-            self.add(call, result, None, None, None)
-
     def _read_arguments(self, name: str, args: Any, kwargs: Any) -> tuple[Loss | None, bool]:
         loss = losses.loss_of(name, args, kwargs)
         return loss, loss is not None and not self.training and loss.can_run_in_halves()
@@ -418,19 +449,24 @@ class Recorder:
             if not compiling:
                 self.needs.every_op |= not can_be_followed(targets)
         if result is not None:
-            node = call.node = Node(result.ndim == 0, compiling)
+            node = call.node = self._node_for(result, compiling)
             call.site = traced_site() if compiling else call_site(self.outermost)
-            if (compiling or self.surveying) if self.training else not node.scalar:
-                node.value = full_tensor(result.detach()).clone()
-                self.tag(result, node)
-            if self.training and not compiling:
-                self._hook(result, node)
-                if edge is not None:
-                    edge[0].register_prehook(partial(self._on_gradient, node, edge[1]))
-                    result = result.detach().requires_grad_()  # so that it reads as trained on
+            if edge is not None and self.training:
+                edge[0].register_prehook(partial(self._on_gradient, node, edge[1]))
+                result = result.detach().requires_grad_()  # so that it reads as trained on
         self.note(call)
         if not compiling and self.observer is not None:
             self.tell("on_call", call, logits, result)
+
+    def _node_for(self, result: Tensor, compiling: bool) -> Node:
+        """Follow a loss's result by the tape, by its gradient, or both."""
+        node = Node(result.ndim == 0, compiling)
+        if (compiling or self.surveying) if self.training else not node.scalar:
+            node.value = full_tensor(result.detach()).clone()
+            self.tag(result, node)
+        if self.training and not compiling:
+            self._hook(result, node)
+        return node
 
     def note(self, note: Any) -> None:
         self.last = Link(note, self.last)

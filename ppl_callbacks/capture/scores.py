@@ -35,6 +35,9 @@ class Captured:
     def cells(self) -> int:
         return sum([call.cells for call in self.calls])
 
+    def in_full(self) -> Captured:
+        return self
+
 
 @dataclass(frozen=True)
 class Skipped:

@@ -22,6 +22,7 @@ from ppl_callbacks.capture.recorder import FROM_THE_BATCH, Observer, Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.scores import Captured, Scores, Skipped, score
 from ppl_callbacks.capture.settle import Batch, settle
+from ppl_callbacks.capture.shorthand import Jotted, Planned
 from ppl_callbacks.capture.watch import Watch
 from ppl_callbacks.trouble import Trouble
 from ppl_callbacks.upstream.dynamo import Traces, holds_compiled
@@ -31,6 +32,7 @@ FIRST_SURVEYS = 3  # steps of each kind, since steps often take turns at two or 
 MAX_SEARCHES = 32  # further surveys of one kind, in search of a loss that a step hid
 UNSURE_TRIES = 4  # before the only candidate of a step is taken on little evidence
 MAX_PLANS = 256
+MAX_OUTLINES = 4096  # each length of a batch has its own
 
 
 @dataclass
@@ -53,6 +55,13 @@ class Stage:
     sites: set[int] = field(default_factory=set)  # of the calls that have counted
     varies: bool = False  # a step has broken its plan, so every step is settled afresh
     overlaps: bool = False  # two calls score the same rows, so each token's NLL is needed
+    outlines: dict[Hashable, tuple[Plan, int]] = field(default_factory=dict)  # with their cells
+
+    def remember(self, outline: Hashable, found: Captured) -> None:
+        """Later steps with this outline need not be read until their scores are wanted."""
+        if not found.plan.reads_the_batch:
+            self.outlines = self.outlines if len(self.outlines) < MAX_OUTLINES else {}
+            self.outlines[outline] = (found.plan, found.cells)
 
 
 @dataclass
@@ -136,9 +145,14 @@ class Capture:
             self._recorder.clear()
             self.compiled |= Traces.count != self._traces
 
-    def close(self, batch: Batch) -> Captured | Refusal | Skipped | None:
+    def close(self, batch: Batch) -> Planned | Refusal | Skipped | None:
         """End the step. None if it took no loss to train on, or ran no network."""
         recorder, kind = self._recorder, self._kind
+        stage, outline = self._stages[recorder.training], recorder.outline()
+        if (known := stage.outlines.get(outline)) is not None:
+            jotted, kind.scored = Jotted(*known, recorder.training, recorder.jottings), True
+            self.abandon()
+            return jotted
         step, surveyed, spans = recorder.step(), recorder.surveying, recorder.trains_earlier_steps
         self.abandon()
         if step.training and not step.ran_backward and all(call.node for call in step.calls):
@@ -157,7 +171,7 @@ class Capture:
             if self.compiled:
                 with unwatched():
                     _copy_graph_outputs(step)
-        found, is_new = self._planned(step, batch, surveyed)
+        found, is_new = self._planned(step, batch, surveyed, outline)
         self._note_outcome(kind, found, surveyed, is_new)
         return found
 
@@ -178,17 +192,22 @@ class Capture:
     def on_refusals(self, training: bool, refusals: set[Refusal], scored: bool) -> None:
         """Hear what the device decided, once that has been read."""
         if Refusal.CHANGED in refusals:
-            self._stages[training].varies = True
+            self._stages[training].varies, self._stages[training].outlines = True, {}
             self._watch.functions.doubt()
         if training and (scored or Refusal.PUSHES_DOWN in refusals):
             self.lessons.pushes_down = not scored
 
-    def _planned(self, step: Step, batch: Batch, surveyed: bool) -> tuple[Captured | Refusal, bool]:
+    def _planned(
+        self, step: Step, batch: Batch, surveyed: bool, outline: Hashable
+    ) -> tuple[Captured | Refusal, bool]:
         stage, calls = self._stages[step.training], _candidates(step)
         signature = _signature(step, calls, batch)
         for plan in () if stage.varies else stage.plans.get(signature, ()):
             if (references := plan.references(step, calls, batch.value)) is not None:
-                return Captured(step, calls, plan, references), False
+                captured = Captured(step, calls, plan, references)
+                if outline and not batch.wants_batch_rows:
+                    stage.remember(outline, captured)
+                return captured, False
         tries = stage.tries[signature] = stage.tries[signature] + 1
         # A step that was not surveyed shows less, so it cannot overturn a refusal.
         may_retry = (surveyed or self.compiled) and is_worth_retrying(tries)
@@ -213,6 +232,7 @@ class Capture:
             len(calls) == len(choice.calls) and len(choice.groups) == len(choice.groups[0]) == 1
         )
         if choice.sure or (only_one and tries >= UNSURE_TRIES):
+            stage.outlines = {}
             stage.plans[signature] = [found.plan, *stage.plans.get(signature, [])[:MAX_PLANS]]
         return found, tries == 1
 

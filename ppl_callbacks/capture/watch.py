@@ -22,7 +22,6 @@ from torch.overrides import TorchFunctionMode
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.functions import Functions
 from ppl_callbacks.capture.losses import is_ordinary
-from ppl_callbacks.capture.notes import Lookup
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
 from ppl_callbacks.capture.replacements import ABSENT, Replaced, Replacement
 from ppl_callbacks.upstream.dynamo import (
@@ -79,7 +78,7 @@ def _seen_loss(name: str) -> Callable[[Callable], Callable]:
         def loss(*args: Any, **kwargs: Any) -> Any:
             if (recorder := _listener()) is None:
                 return original(*args, **kwargs)
-            if recorder.observer is not None:
+            if recorder.surveying:  # a checkpoint is running again, in the backward pass
                 return recorder.see(original, args, kwargs)
             if (
                 may_be_ordinary
@@ -99,8 +98,8 @@ def _seen_embedding(original: Callable) -> Callable:
     @never_compiled_alone
     def embedding(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         vectors = original(weight, indices, *args, **kwargs)
-        if (recorder := _listener()) is not None:
-            recorder.safely(recorder.note_lookup, Lookup(indices, weight.shape[0], weight), vectors)
+        if (recorder := _listener()) is not None and not recorder.surveying:
+            recorder.see_embedding(weight, indices, vectors)
         return vectors
 
     return embedding

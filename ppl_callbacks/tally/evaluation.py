@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ppl_callbacks import sequences
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Captured, Scores, Verdicts, score
+from ppl_callbacks.capture.scores import Scores, Verdicts, score
+from ppl_callbacks.capture.shorthand import Planned
 from ppl_callbacks.sequences import SequenceTotals
 from ppl_callbacks.tally.labels import GroupBy, Labelled, Labels
 from ppl_callbacks.tally.repeats import Repeats, without_repeats
@@ -106,15 +107,15 @@ class EvaluationTally:
         self._groups = None if group_by is None else Labels.by_group(group_by)
         self._positions: Tensor | None = None
         self._count = 0
-        self._first: Captured | None = None
-        self._held: tuple[Captured, Repeats, Any] | None = None
+        self._first: Planned | None = None
+        self._held: tuple[Planned, Repeats, Any] | None = None
         self._held_scores: tuple[list[Scores], list[Verdicts], list[int]] = ([], [], [])
 
-    def add(self, step: Captured | Refusal, batch: Any, repeats: Repeats | None) -> None:
+    def add(self, step: Planned | Refusal, batch: Any, repeats: Repeats | None) -> None:
         number = self._count = self._count + 1
         if repeats is not None and repeats.count == repeats.rows:
             return
-        if isinstance(step, Captured):
+        if not isinstance(step, Refusal):
             if self._groups is not None:
                 self._groups.note(number, step, batch, False)
             if repeats is not None:
@@ -128,9 +129,9 @@ class EvaluationTally:
 
     def hashes(self) -> list[int]:
         """Of the rows that a sampler may have repeated, and of those that may be the repeats."""
-        first = self._hashes(score([self._first])[0]) if self._first else []
+        first = self._hashes(score([self._first.in_full()])[0]) if self._first else []
         if self._held:
-            many, verdicts = score([self._held[0]])
+            many, verdicts = score([self._held[0].in_full()])
             self._held_scores = (many, verdicts, self._hashes(many))
         return first + self._held_scores[2]
 

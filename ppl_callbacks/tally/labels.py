@@ -12,7 +12,7 @@ from torch import Tensor
 from ppl_callbacks import sequences
 from ppl_callbacks.capture.notes import tensor_at
 from ppl_callbacks.capture.plan import JOINED, Path
-from ppl_callbacks.capture.scores import Captured
+from ppl_callbacks.capture.shorthand import Planned
 from ppl_callbacks.tally.rows import Rows
 
 GroupBy = str | int | Callable[[Any], Any]
@@ -71,7 +71,7 @@ class Labels:
     def by_loader(cls) -> Labels:
         return cls(lambda _, loader: [loader])
 
-    def note(self, number: int, step: Captured, batch: Any, several_loaders: bool) -> None:
+    def note(self, number: int, step: Planned, batch: Any, several_loaders: bool) -> None:
         for group in step.plan.groups:
             if (place := group[0].batch_rows) is None:
                 continue

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ppl_callbacks import sequences
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Captured, Scores, Span, Verdicts, joined, score
+from ppl_callbacks.capture.scores import Scores, Span, Verdicts, joined, score
+from ppl_callbacks.capture.shorthand import Planned
 from ppl_callbacks.text.sizes import TokenSizes
 
 # Steps wait until they hold this many tokens, or are this many. That bounds their memory.
@@ -38,7 +39,7 @@ class RowTally:
         self._restart()
 
     def _restart(self) -> None:
-        self._pending: list[Captured] = []
+        self._pending: list[Planned] = []
         self._pending_tokens = self._vocab_size = 0
         self._sums: list[Tensor] = []
         self._spans: list[Span] = []
@@ -46,7 +47,7 @@ class RowTally:
         self._refusals: dict[int, Refusal] = {}
         self._by_sequence = True
 
-    def add(self, batch: int, step: Captured | Refusal) -> None:
+    def add(self, batch: int, step: Planned | Refusal) -> None:
         if isinstance(step, Refusal):
             self._refusals[batch] = step
             return
@@ -59,7 +60,7 @@ class RowTally:
     def flush(self) -> None:
         if self._pending:
             pending, self._pending, self._pending_tokens = self._pending, [], 0
-            self.add_scores(*score(pending))
+            self.add_scores(*score([step.in_full() for step in pending]))
 
     def add_scores(self, many: list[Scores], verdicts: list[Verdicts]) -> None:
         self._verdicts += verdicts

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.scores import Captured, Scores, Skipped
+from ppl_callbacks.capture.scores import Scores, Skipped
+from ppl_callbacks.capture.shorthand import Planned
 from ppl_callbacks.sequences import HASH, HASH_RANGE, TEXT
 from ppl_callbacks.tally.labels import GroupBy, Labelled, Labels
 from ppl_callbacks.tally.rows import Rows, RowTally
@@ -115,14 +116,14 @@ class TrainingTally:
         self._skipped = BatchScore(self._first_skipped, self._rank, 0, nats, 0, 0)
         return True
 
-    def add(self, place: Place, step: Captured | Refusal, batch: Any, loaders: bool) -> None:
+    def add(self, place: Place, step: Planned | Refusal, batch: Any, loaders: bool) -> None:
         """`loaders` says that the batch holds one batch of each of several dataloaders."""
         number = self._count = self._count + 1
         self._places[number], self._skips = place, 0
         if loaders and self._loaders is None:
             self._loaders = Labels.by_loader()
         for labels in (self._groups, self._loaders):
-            if labels is not None and isinstance(step, Captured):
+            if labels is not None and not isinstance(step, Refusal):
                 labels.note(number, step, batch, loaders)
         self._rows.add(number, step)
 

@@ -7,13 +7,12 @@ import inspect
 import os
 import sys
 from itertools import islice
+from traceback import walk_stack
 from types import CodeType, FrameType
 
 import torch
 
 MAX_SITE_FRAMES = 12  # enough to get from a loss, through transformers and PEFT, to the step
-MAX_FRAMES = 6 * MAX_SITE_FRAMES  # with those of torch's modules, wrappers and checkpoints
-OWN_FRAMES = 5  # `call_site` is never called through fewer of ours, and making frames is slow
 STEP_METHODS = {"training_step", "validation_step", "test_step", "prediction_step"}
 # Instructions that drop an iterator, or a variable that holds one.
 LEAVE_A_LOOP = {"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"}
@@ -30,18 +29,21 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES)
 
 
-def call_site(outermost: CodeType | None) -> int:
-    """A number for the chain of calls from the step to here, without torch's frames and ours."""
+def call_site(outermost: CodeType | None, own_frames: int = 5) -> int:
+    """A number for the chain of calls from the step to here, without torch's frames and ours.
+
+    Making frames is slow, so `own_frames` says how many are sure to be ours, with this one.
+    """
+    first = frame = sys._getframe(own_frames)
     chain: list[int] = []
-    frames, frame = [], sys._getframe(OWN_FRAMES)
-    for _ in range(MAX_FRAMES):
+    while True:
         code = frame.f_code
-        frames.append(frame)
         chain += (id(code), frame.f_lasti)
         if code is outermost or code.co_name in STEP_METHODS or (back := frame.f_back) is None:
             break
         frame = back
     if (known := _chains.get(key := tuple(chain))) is None:
+        frames = [x for x, _ in islice(walk_stack(first), len(chain) // 2)]
         places = [_place(x) for x in frames if not is_library(x.f_code.co_filename)]
         site = intern_site(tuple(places[:MAX_SITE_FRAMES]))
         known = _chains[key] = (site, [x.f_code for x in frames])
