@@ -157,7 +157,7 @@ class Run:
         if self._look_is_due and self._capture is not None and self._capture.has_trained:
             self._look(update_follows=True)
         for feature in self._listeners:
-            self._call(feature, feature.before_update)
+            self._guarded(feature.name, feature.before_update)
 
     def pause(self, paused: bool) -> None:
         """While paused, what runs is no part of the step."""

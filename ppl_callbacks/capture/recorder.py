@@ -177,10 +177,10 @@ class Recorder:
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
 
-    def mark_root(self, loss: Tensor) -> None:
+    def mark_root(self, loss: Any) -> None:
         """Note that the step trains on this loss."""
         if isinstance(node := tag_of(loss), Node):
-            self._meet(loss, node)
+            self.safely(self._meet, loss, node)
             self._roots += [node] * (node not in self._roots)
 
     def safely(self, method: Callable, *args: Any, part: str = CAPTURE) -> Any:
@@ -206,7 +206,8 @@ class Recorder:
     # The calls of most steps, jotted down. These are never compiled, surveyed or observed
 
     def see_embedding(self, table: Tensor, ids: Tensor, vectors: Tensor) -> None:
-        if not (self._may_jot() and type(ids) is Tensor and type(table) is nn.Parameter):
+        is_plain = type(ids) is Tensor and type(table) is nn.Parameter
+        if not is_plain or self.last is not START or self.inside_functions or self.in_backward:
             self.safely(lambda: self._note_lookup(Lookup(ids, table.shape[0], table), vectors))
             return
         try:
@@ -228,7 +229,7 @@ class Recorder:
             node = self._node_for(result, False) if self.training or not reduction else None
             site = call_site(self.outermost, own_frames=3)
             jotting = (Call, targets.clone(), nats, "none", shape[1], node, site)
-            if self._may_jot():
+            if self.last is START and not (self.inside_functions or self.in_backward):
                 self.jottings.append(jotting)
                 self._outline += (site, shape, reduction)
                 self._jotted_nodes += [node] if node else []
@@ -237,9 +238,6 @@ class Recorder:
         except Exception as error:
             self._fail(error)
         return result
-
-    def _may_jot(self) -> bool:
-        return self.last is START and not (self.inside_functions or self.in_backward)
 
     # Any op
 
@@ -508,7 +506,7 @@ class Recorder:
             self.safely(self._keep_gradient, node, gradient)
 
     def _keep_gradient(self, node: Node, gradient: Tensor) -> None:
-        gradient = full_tensor(gradient.detach())
+        gradient = full_tensor(gradient.detach() if gradient.requires_grad else gradient)
         self.trains_earlier_steps |= node.is_over
         if not self.in_backward:
             self._stray_gradients[node] = gradient.clone()

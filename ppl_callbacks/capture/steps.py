@@ -119,8 +119,7 @@ class Capture:
 
     def step_returned(self, loss: Any) -> None:
         """The user's step is over. What runs now is not theirs, but a backward pass may follow."""
-        if isinstance(loss, Tensor):
-            self._recorder.safely(self._recorder.mark_root, loss)
+        self._recorder.mark_root(loss)
         self._watch.stop_seeing()
 
     def pause(self, paused: bool) -> bool:

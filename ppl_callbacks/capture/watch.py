@@ -51,11 +51,15 @@ latest: Recorder | None = None  # for compiled code, which cannot ask for its th
 
 
 def current() -> Watch | None:
-    """The watch of this thread's step. A backward pass on a GPU runs in a thread of its own."""
-    watch = _open.get(get_ident())
-    if watch is None and _open and in_backward():
-        watch = next((w for w in list(_open.values()) if w.recorder.in_backward), None)
+    """The watch of this thread's step, if it is taking notes."""
+    watch = _open.get(get_ident()) or _in_its_backward_pass()
     return None if watch is None or watch.recorder.paused or is_unwatched() else watch
+
+
+def _in_its_backward_pass() -> Watch | None:
+    """A backward pass on a GPU runs in a thread of its own."""
+    watches = list(_open.values()) if _open and in_backward() else []
+    return next((watch for watch in watches if watch.recorder.in_backward), None)
 
 
 @never_compiled_alone
@@ -290,8 +294,8 @@ class Watch:
         recorder = self.recorder
         losses = [x for x in ops.results_of(tensors) if isinstance(x, Tensor)]
         for loss in losses:
-            recorder.safely(recorder.mark_root, loss)
-        if losses and not recorder.inside_functions:
+            recorder.mark_root(loss)
+        if recorder.observer is not None and losses and not recorder.inside_functions:
             recorder.tell("before_backward", losses[0])
         if recorder.may_recompute:
             self._replaced.put_in(LOSSES)
