@@ -14,8 +14,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ppl_callbacks.capture import fused, ops
 from ppl_callbacks.capture.fused import Proof, Reference
-from ppl_callbacks.capture.notes import Call
-from ppl_callbacks.capture.recorder import Link, Recorder
+from ppl_callbacks.capture.notes import Call, Link
+from ppl_callbacks.capture.recorder import Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.tensors import is_sharded
 from ppl_callbacks.upstream.dynamo import is_compiled_graph

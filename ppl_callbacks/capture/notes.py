@@ -65,6 +65,17 @@ class Call:
         return self.targets.shape[0] if self.pick is None else self.pick.cells
 
 
+@dataclass
+class Link:
+    """Notes form a chain, because Dynamo would recompile for each length of a list."""
+
+    note: Any
+    before: Link | None
+
+
+START = Link(None, None)  # not None, which Dynamo would guard on
+
+
 @dataclass(slots=True)
 class Step:
     """The notes of a whole step, in the order in which things happened."""

@@ -20,9 +20,9 @@ from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
 from ppl_callbacks.capture.logits import Logits
 from ppl_callbacks.capture.losses import Loss, nll_loss
 from ppl_callbacks.capture.networks import Networks
-from ppl_callbacks.capture.notes import Call, Lookup, Pick, Step, is_ids
+from ppl_callbacks.capture.notes import START, Call, Link, Lookup, Pick, Step, is_ids
 from ppl_callbacks.capture.ops import TAG, tag_of
-from ppl_callbacks.capture.shorthand import Jotting, written_out
+from ppl_callbacks.capture.shorthand import Jotting, in_order, outline_of, written_out
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.tensors import full_tensor
@@ -71,17 +71,6 @@ class Observer(Protocol):
         """A Function is about to run that may score these targets, and write over the logits."""
 
     def before_backward(self, loss: Tensor) -> None: ...
-
-
-@dataclass
-class Link:
-    """Notes form a chain, because Dynamo would recompile for each length of a list."""
-
-    note: Any
-    before: Link | None
-
-
-START = Link(None, None)  # not None, which Dynamo would guard on
 
 
 @dataclass
@@ -144,28 +133,24 @@ class Recorder:
 
     def step(self) -> Step:
         """The notes so far."""
-        notes, link = [], self.last
-        while link.before is not None:
-            notes.append(link.note)
-            link = link.before
         if not self.ran_backward:  # then `autograd.grad` is how this step trains
             for node, gradient in self._stray_gradients.items():
                 node.gradient = gradient
         ran_backward = self.ran_backward or bool(self._stray_gradients)
-        in_order = (*map(written_out, self.jottings), *reversed(notes))
-        return Step.of(in_order, self.training, self._roots, ran_backward)
+        notes = in_order(self.jottings, self.last)
+        return Step.of(notes, self.training, self._roots, ran_backward)
 
     def outline(self) -> Hashable:
-        """All that decides the plan of a step that was only jotted down. None for any other."""
-        if self.last is not START:
+        """All that decides which plan the step fits. None if it must be read in full."""
+        is_usual = not self.training or (self.ran_backward and not self.trains_earlier_steps)
+        if self.follow is None or not is_usual:
             return None
+        outline, link = self._outline, self.last
         if self.training:
-            is_trained = self.ran_backward and not self.trains_earlier_steps
-            for node in self._jotted_nodes:
-                is_trained = is_trained and node.gradient is not None
-            if not is_trained:
-                return None
-        return tuple(self._outline)
+            outline = outline + [node.gradient is None for node in self._jotted_nodes]
+        while link.before is not None:
+            outline, link = [*outline, outline_of(link.note)], link.before
+        return tuple(outline)
 
     def clear(self) -> None:
         for reference in self._tagged:

@@ -22,7 +22,7 @@ from ppl_callbacks.capture.recorder import FROM_THE_BATCH, Observer, Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.scores import Captured, Scores, Skipped, score
 from ppl_callbacks.capture.settle import Batch, settle
-from ppl_callbacks.capture.shorthand import Jotted, Planned
+from ppl_callbacks.capture.shorthand import Planned, Unread
 from ppl_callbacks.capture.watch import Watch
 from ppl_callbacks.trouble import Trouble
 from ppl_callbacks.upstream.dynamo import Traces, holds_compiled
@@ -149,9 +149,10 @@ class Capture:
         recorder, kind = self._recorder, self._kind
         stage, outline = self._stages[recorder.training], recorder.outline()
         if (known := stage.outlines.get(outline)) is not None:
-            jotted, kind.scored = Jotted(*known, recorder.training, recorder.jottings), True
+            unread = Unread(*known, recorder.training, recorder.jottings, recorder.last)
+            kind.scored = True
             self.abandon()
-            return jotted
+            return unread
         step, surveyed, spans = recorder.step(), recorder.surveying, recorder.trains_earlier_steps
         self.abandon()
         if step.training and not step.ran_backward and all(call.node for call in step.calls):
@@ -180,7 +181,7 @@ class Capture:
         if before_backward and not any(call.node is None for call in step.calls):
             calls = weights.trained_calls(step, step.roots)
         else:
-            calls = _candidates(step)
+            calls = weights.candidates(step)
         choice, found = settle(step, calls, batch, self.networks, self.lessons, before_backward)
         if isinstance(found, Refusal):
             return Settled(step, None, [], found, self.networks, compiled)
@@ -199,7 +200,7 @@ class Capture:
     def _planned(
         self, step: Step, batch: Batch, surveyed: bool, outline: Hashable
     ) -> tuple[Captured | Refusal, bool]:
-        stage, calls = self._stages[step.training], _candidates(step)
+        stage, calls = self._stages[step.training], weights.candidates(step)
         signature = _signature(step, calls, batch)
         for plan in () if stage.varies else stage.plans.get(signature, ()):
             if (references := plan.references(step, calls, batch.value)) is not None:
@@ -278,11 +279,6 @@ class Capture:
             kind.searching = not is_new and kind.searches_left > 0
         elif refused and not surveyed:
             kind.searching = kind.searches_left > 0
-
-
-def _candidates(step: Step) -> list[Call]:
-    recorded = [call for call in step.calls if call.node is None]
-    return recorded or (weights.trained_calls(step) if step.training else step.calls)
 
 
 def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:

@@ -33,6 +33,12 @@ def trained_calls(step: Step, ends: Sequence[Node] | None = None) -> list[Call]:
     return [call for call in step.calls if call.node in reached]
 
 
+def candidates(step: Step) -> list[Call]:
+    """The calls that could count: those recorded, else those trained on, or in evaluation all."""
+    recorded = [call for call in step.calls if call.node is None]
+    return recorded or (trained_calls(step) if step.training else step.calls)
+
+
 @contextmanager
 def replaying() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad():
