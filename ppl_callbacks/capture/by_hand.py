@@ -44,14 +44,11 @@ def picked_targets(name: str, args: Any, kwargs: Any, classes: int) -> tuple[Ten
     return (ids, axis) if list(ids.shape) == shape else None
 
 
-def read(
-    scores: Tensor, trail: Trail, ids: Tensor, axis: int, picked: Tensor, ordered: bool
-) -> Call:
-    """The call for `picked`, whether `scores` is normalised or not.
-
-    Unless `ordered`, the other indices could have reordered the rows.
-    """
-    targets = ids.reshape(-1) % trail.classes  # indexing counts negative ids from the end
+def read(scores: Tensor, trail: Trail, ids: Tensor, axis: int, picked: Tensor, name: str) -> Call:
+    """The call for what the op `name` has `picked`, whether `scores` is normalised or not."""
+    ordered = name != "getitem"  # whose other indices could have reordered the rows
+    # All but `gather` count negative ids from the end.
+    targets = ids.flatten().clone() if name == "gather" else ids.flatten() % trail.classes
     call = Call(
         targets.long(), targets, "none", trail.classes, sign=1 if trail.holds == NATS else -1
     )

@@ -38,6 +38,8 @@ class Networks:
         self._names: dict[int, tuple[Tensor, str]] = {}
 
     def could_be_head(self, width: int) -> bool:
+        if width in self.table_sizes:
+            return width > 1
         return any(fits_vocabulary(width, size) for size in self.table_sizes)
 
     def name_of(self, weight: Tensor | None) -> Hashable:

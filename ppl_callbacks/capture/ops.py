@@ -32,6 +32,7 @@ SHAPE_ONLY = {
     "new_ones", "new_full", "new_empty", "new_tensor", "shape", "size", "dim", "ndim", "numel",
     "len", "dtype", "device", "requires_grad", "grad_fn", "is_floating_point",
 }  # fmt: skip
+IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 
 _names: dict[Any, str] = {}
 _functions: list[Callable] = []
@@ -50,8 +51,7 @@ def name_of(func: Any) -> str:
 @runs_while_tracing
 def writes_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
-    operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-    return name in operators or (name.endswith("_") and not name.endswith("__"))
+    return name in IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
 
 
 @runs_while_tracing

@@ -243,24 +243,30 @@ class Recorder:
             return func(*args, **kwargs)
         if name in ("reduce_ex", "deepcopy"):
             return _without_tag(func, args, kwargs)
-        if not compiling and self.observer is not None:
+        if is_observed := not compiling and self.observer is not None:
             args, kwargs = self.tell("before_op", name, args, kwargs) or (args, kwargs)
         if name in ops.LOSSES:
             return self.see_loss(func, name, args, kwargs)
-        op = self.safely(self._before, func, name, args, kwargs, operands) if tagged else None
+        op, followed = None, [tensor for tensor in tagged if type(getattr(tensor, TAG)) is Node]
+        if followed:
+            op = self.safely(self._before, func, name, args, kwargs, operands, followed)
         result = func(*args, **kwargs)
         self.safely(self._after, func, name, args, kwargs, operands, op, result)
-        self.tell("after_op", name, operands, result)
+        if is_observed:
+            self.tell("after_op", name, operands, result)
         return result
 
-    def _before(self, func: Any, name: str, args: Any, kwargs: Any, operands: Any) -> Op | None:
-        followed = [tensor for tensor in operands if isinstance(tag_of(tensor), Node)]
-        if followed and not is_compiling():
-            for tensor in followed:
-                self._meet(tensor, tag_of(tensor))
+    def _before(
+        self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, followed: list[Tensor]
+    ) -> Op | None:
+        nodes = [getattr(tensor, TAG) for tensor in followed]
+        if not is_compiling():
+            for tensor, node in zip(followed, nodes, strict=True):
+                if node.traced:
+                    self._meet(tensor, node)
             if self.training and not self.surveying:
                 return None  # from here on the real gradient tells
-        return tape.begin(func, name, args, kwargs, operands, self.training) if followed else None
+        return tape.begin(func, name, args, kwargs, operands, nodes, self.training)
 
     def _after(
         self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, op: Any, result: Any
@@ -275,7 +281,7 @@ class Recorder:
         elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)) is not None:
             self._note_lookup(lookup, result)
         elif name in ops.PROJECTIONS:
-            self._note_head(name, operands, result)
+            self.note_head(name, operands, result)
         elif operands and is_ids(operands[0]):
             self._follow_ids(name, args, operands[0], result)
         elif operands:
@@ -297,7 +303,7 @@ class Recorder:
             return any([width == known for known in self.head_widths])
         return self.networks.could_be_head(width)
 
-    def _note_head(self, name: str, operands: list[Tensor], result: Tensor) -> None:
+    def note_head(self, name: str, operands: list[Tensor], result: Tensor) -> None:
         if result.ndim == 0 or not self._is_vocabulary_wide(result.shape[-1]):
             return
         if (weight := trail.weight_of(name, operands, result.shape[-1])) is not None:
@@ -343,19 +349,21 @@ class Recorder:
         elif isinstance(way, Trail) and name in by_hand.PICKS and args and args[0] is scores:
             picked = by_hand.picked_targets(name, args, kwargs, way.classes)
             if picked is not None:
-                self._note_picked(scores, way, *picked, result, ordered=name != "getitem")
+                self._note_picked(scores, way, *picked, result, name)
                 return
         for tensor, new in trail.follow(func, name, args, kwargs, operands, result):
             self.tag(tensor, new)
 
     def _note_picked(
-        self, scores: Tensor, way: Trail, ids: Tensor, axis: int, result: Tensor, ordered: bool
+        self, scores: Tensor, way: Trail, ids: Tensor, axis: int, result: Tensor, name: str
     ) -> None:
         if self.wants(result.requires_grad):
-            call = by_hand.read(scores, way, ids, axis, result, ordered)
+            call = by_hand.read(scores, way, ids, axis, result, name)
             self._need_logits(way, scores)
-            logits = -scores if call.sign > 0 and self._is_observed() else scores
-            self.add(call, result, Logits(logits.movedim(axis, -1)), scores, ids)
+            logits = None
+            if self._is_observed():
+                logits = Logits((-scores if call.sign > 0 else scores).movedim(axis, -1))
+            self.add(call, result, logits, scores, ids)
 
     def see_loss(self, func: Callable, name: str, args: Any, kwargs: Any) -> Any:
         loss, in_halves = self.safely(self._read_arguments, name, args, kwargs) or (None, False)
@@ -384,18 +392,19 @@ class Recorder:
     def _note_loss(self, loss: Loss, result: Tensor, log_probs: Tensor | None) -> None:
         if self.training and not self.wants(result.requires_grad):
             return
-        compiling = is_compiling()
-        rows = (loss.head is not None or not compiling) and self.wants_rows
+        rows = (loss.head is not None or not is_compiling()) and self.wants_rows
         call = loss.read(result, log_probs, self.training, rows)
         way = tag_of(loss.given) if loss.takes_log_probs else None
         if isinstance(way, Trail) and (way.holds == trail.ALTERED or way.rounded_from is not None):
             self._need_logits(way, loss.given)
-        logits = None if compiling or self.observer is None else loss.logits
-        self.add(call, result, logits, loss.given, loss.targets)
+        self.add(
+            call, result, loss.logits if self._is_observed() else None, loss.given, loss.targets
+        )
 
     def _need_logits(self, way: Trail, logits: Tensor) -> None:
         if not is_compiling():
-            self.needs.head_widths |= {way.classes}
+            if way.classes not in self.needs.head_widths:
+                self.needs.head_widths |= {way.classes}
             self.needs.every_op |= not (way.by_linear and can_be_followed(logits))
 
     # Notes

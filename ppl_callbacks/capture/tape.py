@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.ops import Tag, tag_of
@@ -75,31 +76,32 @@ class Op:
 
 
 def begin(
-    func: Callable, name: str, args: Any, kwargs: Any, operands: list[Tensor], training: bool
-) -> Op | None:
+    func: Callable, name: str, args: Any, kwargs: Any, operands: list[Tensor], nodes: list[Node],
+    training: bool,
+) -> Op | None:  # fmt: skip
     """Note an op before it runs, since it may write over its operands. None if it is no matter."""
-    nodes = [tag for tag in map(tag_of, operands) if isinstance(tag, Node)]
-    borrows_shape = name in ops.RELABELS and not isinstance(tag_of(operands[0]), Node)
     if name in EXPORTS:
         nodes[0].is_exported = True
-    if name in STATISTICS or name in EXPORTS or borrows_shape:
         return None
-    only_scalars = all([node.scalar for node in nodes])
-    if only_scalars and not training and name not in SCALAR_ARITHMETIC:
+    if name in STATISTICS or (name in ops.RELABELS and not isinstance(tag_of(operands[0]), Node)):
+        return None  # the latter only borrows a loss's shape
+    if not training and name not in SCALAR_ARITHMETIC and all([node.scalar for node in nodes]):
         return None  # it is being logged
     in_place = ops.writes_in_place(func)
     known = name in REPLAYABLE and "out" not in kwargs
-    if in_place and not isinstance(tag_of(args[0]), Node) and not torch.compiler.is_compiling():
+    if in_place and not isinstance(tag_of(args[0]), Node) and not is_compiling():
         known = known and viewed_tensor(args[0]) is None  # else it fills a buffer that we missed
-    if not known or max([tensor.numel() for tensor in operands]) > MAX_CONSTANT_CELLS:
+    for tensor in operands:
+        known = known and tensor.numel() <= MAX_CONSTANT_CELLS
+    if not known:
         return Op(None, name, [], {}, nodes, [], in_place)
-    kept = {key: _kept(value) for key, value in kwargs.items()}
+    kept = {key: _kept(value) for key, value in kwargs.items()} if kwargs else {}
     return Op(ops.number_of(func), name, [_kept(x) for x in args], kept, nodes, [], in_place)
 
 
 def finish(op: Op, args: Any, result: Any, operands: list[Tensor]) -> list[tuple[Tensor, Node]]:
     """Give the op's floating-point results their nodes, and return the pairs."""
-    traced, pairs = torch.compiler.is_compiling(), []
+    traced, pairs = is_compiling(), []
     outputs: list[Node | None] = []
     for tensor in [args[0]] if op.in_place else ops.results_of(result):
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
@@ -118,8 +120,9 @@ def finish(op: Op, args: Any, result: Any, operands: list[Tensor]) -> list[tuple
 
 def _kept(value: Any) -> Any:
     if isinstance(value, Tensor):
-        tag = tag_of(value)
-        return tag if isinstance(tag, Node) else value.detach().clone()
+        if isinstance(tag := tag_of(value), Node):
+            return tag
+        return (value.detach() if value.requires_grad else value).clone()
     if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
         items = [_kept(item) for item in value]
         return items if isinstance(value, list) else tuple(items)

@@ -113,9 +113,13 @@ def _seen_if_wide(original: Callable) -> Callable:
     @never_compiled_alone
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         wide = latest is not None and weight.shape[0] in latest.needs.head_widths
-        if wide and (recorder := _listener()) is not None:
+        if not wide or (recorder := _listener()) is None:
+            return original(input, weight, bias)
+        if type(input) is not Tensor or recorder.surveying:
             return recorder.see(original, (input, weight, bias), {})
-        return original(input, weight, bias)
+        logits = original(input, weight, bias)
+        recorder.safely(recorder.note_head, "linear", [input, weight], logits)
+        return logits
 
     return linear
 
