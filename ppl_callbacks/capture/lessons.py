@@ -11,7 +11,8 @@ from ppl_callbacks.capture import tape, weights
 from ppl_callbacks.capture.networks import Networks, related
 from ppl_callbacks.capture.notes import Call, Step
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.tape import Node, Replay, Unfollowed
+from ppl_callbacks.capture.replay import Replay, Unfollowed, gradients_of
+from ppl_callbacks.capture.tape import Node
 from ppl_callbacks.capture.weights import Route, trained_calls
 from ppl_callbacks.upstream.frames import shares_code
 
@@ -69,7 +70,7 @@ class Lessons:
             replay = Replay(step.tape, step.roots)
             seeds = [(replay.values[n], torch.ones_like(replay.values[n])) for n in step.roots]
             live = {n: x for n, x in replay.values.items() if n.scalar and x.requires_grad}
-            gradients = dict(zip(live, tape.gradients(seeds, [*live.values()]), strict=True))
+            gradients = dict(zip(live, gradients_of(seeds, [*live.values()]), strict=True))
         sums: dict[Route, list[bool]] = {}
         for node, route in _per_token_routes(step, counted).items():
             if node.scalar:

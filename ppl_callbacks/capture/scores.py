@@ -15,7 +15,7 @@ from ppl_callbacks.capture.layout import OUTSIDE, arrange, shifted
 from ppl_callbacks.capture.notes import Call, Step
 from ppl_callbacks.capture.plan import PartPlan, Path, Plan
 from ppl_callbacks.capture.refusals import Refusal
-from ppl_callbacks.capture.tape import Unfollowed
+from ppl_callbacks.capture.replay import Unfollowed
 from ppl_callbacks.totals import IGNORE_INDEX
 
 SAME_NATS = 1e-5  # two calls on the same logits agree to this

@@ -14,8 +14,9 @@ from ppl_callbacks.capture.lessons import Lessons
 from ppl_callbacks.capture.networks import Networks
 from ppl_callbacks.capture.notes import Call, Step
 from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.capture.replay import Unfollowed
 from ppl_callbacks.capture.scores import Captured, per_target
-from ppl_callbacks.capture.tape import Node, Unfollowed
+from ppl_callbacks.capture.tape import Node
 from ppl_callbacks.totals import IGNORE_INDEX
 
 

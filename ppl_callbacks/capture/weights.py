@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ppl_callbacks.capture import ops, tape
 from ppl_callbacks.capture.notes import Call, Step
-from ppl_callbacks.capture.tape import Node, Replay
+from ppl_callbacks.capture.replay import Replay, gradients_of
+from ppl_callbacks.capture.tape import Node
 
 Ends = tuple[tuple[int, ...], ...]  # sums that must agree, each a union of places in `nodes_of`
 
@@ -55,7 +56,7 @@ def from_gradients(step: Step, calls: Sequence[Call]) -> list[Tensor | None]:
         replay = Replay(step.tape, list(seeds))
         pairs = [(replay.values[n], seed.view_as(replay.values[n])) for n, seed in seeds.items()]
         found = dict(
-            zip(replay.leaves, tape.gradients(pairs, [*replay.leaves.values()]), strict=True)
+            zip(replay.leaves, gradients_of(pairs, [*replay.leaves.values()]), strict=True)
         )
     return [found.get(node) if node and node.traced else node and node.gradient for node in nodes]  # type: ignore[misc]
 
@@ -69,7 +70,7 @@ def from_sums(
         ends = [r.values[n] for r, (_, _, nodes) in zip(replays, steps, strict=True) for n in nodes]
         leaves = {node: leaf for replay in replays for node, leaf in replay.leaves.items()}
         pairs = [(end, torch.ones_like(end)) for end in ends]
-        found = dict(zip(leaves, tape.gradients(pairs, [*leaves.values()]), strict=True))
+        found = dict(zip(leaves, gradients_of(pairs, [*leaves.values()]), strict=True))
     return [
         [found.get(call.node) if call.node else None for call in calls] for _, calls, _ in steps
     ]
