@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppl_callbacks.capture import ops, tape
 from ppl_callbacks.capture.notes import Call, Step
-from ppl_callbacks.capture.replay import Replay, gradients_of
+from ppl_callbacks.capture.replay import Replay, gradients_of, leaf_gradients
 from ppl_callbacks.capture.tape import Node
 
 Ends = tuple[tuple[int, ...], ...]  # sums that must agree, each a union of places in `nodes_of`
@@ -66,11 +66,7 @@ def from_sums(
 ) -> list[list[Tensor | None]]:
     """For each step: the gradient of the sum of some nodes to each call. One pass serves all."""
     with replaying():
-        replays = [Replay(step.tape, ends) for step, _, ends in steps]
-        ends = [r.values[n] for r, (_, _, nodes) in zip(replays, steps, strict=True) for n in nodes]
-        leaves = {node: leaf for replay in replays for node, leaf in replay.leaves.items()}
-        pairs = [(end, torch.ones_like(end)) for end in ends]
-        found = dict(zip(leaves, gradients_of(pairs, [*leaves.values()]), strict=True))
+        found = leaf_gradients([(step.tape, ends) for step, _, ends in steps])
     return [
         [found.get(call.node) if call.node else None for call in calls] for _, calls, _ in steps
     ]
