@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ppl_callbacks import Perplexity
+from ppl_callbacks.nll import blocks
 from ppl_callbacks.tally import rows
 
 VOCAB, LOGITS = 3000, 4 * 24 * 3000
@@ -101,6 +102,7 @@ def test_no_logits_are_kept_past_the_step():
 def test_the_metric_needs_under_16_mb_on_a_sliced_view(dtype, scale):
     logits = (torch.randn(4, 65, 100_000) * scale).to(dtype)[:, :-1]
     metric, targets = Perplexity(), torch.randint(100_000, (4, 64))
+    vars(blocks._kept).clear()  # so that the memory kept between calls is counted
     with profile(profile_memory=True) as profiled:
         metric.update(logits, targets)
     changes = [e for e in profiled.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ppl_callbacks.tensors import widest_float
+from ppl_callbacks.upstream.torch import in_vmap_or_grad
 
 BLOCK_LOGITS = 3 << 19  # 6 MB in float32, which stays in a CPU's cache
 PORTABLE_LOGITS = 1 << 20
 SMALL_LOGITS = 1 << 18  # below this, the number of ops matters more than the reads
 ONE_BLOCK_LOGITS = 5 << 19  # below this, splitting costs more than the cache gains
 EXACT_BELOW = 32  # nats, where float32 still resolves 4e-6
+LIKELY_UNSHIFTED = 30  # a first logit this near 0 suggests that the rest fit exp2 as they are
+LEAST_TERM = 2.0**-100  # well above where float32 starts to lose digits
 MAX_SHIFT = 512  # in bits. Beyond it float32 is too coarse for the logits
 CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default  # reduction 0 is none, and 2 is sum
 NLL_AND_COUNT = torch.ops.aten.nll_loss_forward.default
 LOG2_E = torch.tensor(1 / math.log(2), dtype=torch.float32).item()  # as the kernel will round it
+
+_kept = threading.local()
+
+
+def scratch(cells: int) -> Tensor:
+    """Flat float32 memory on the CPU, which each thread keeps for its next call.
+
+    New memory comes with page faults, which can take as long as the arithmetic.
+    """
+    if cells > ONE_BLOCK_LOGITS or in_vmap_or_grad():  # a transform cannot write to older tensors
+        return torch.empty(cells, dtype=torch.float32, device="cpu")
+    if not hasattr(_kept, "memory"):  # pages that are never written cost nothing
+        with torch.inference_mode(False):
+            _kept.memory = torch.empty(ONE_BLOCK_LOGITS, dtype=torch.float32, device="cpu")
+    return _kept.memory[:cells]
 
 
 def blocks(
@@ -68,13 +87,21 @@ def quick_totals(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[fl
     if is_small(logits):
         nats, tokens = NLL_AND_COUNT(rows.log_softmax(1), ids, None, 2, ignore_index)
     else:  # as in `cpu_nll`. Dividing by the target's own term undoes the rounding of its shift
-        shifts = NLL_AND_COUNT(rows, ids, None, 0, ignore_index)[0].mul_(LOG2_E)
-        if not shifts.abs().max().item() < MAX_SHIFT:
+        terms = scratch(rows.numel()).view_as(rows)
+        if abs(rows[0, 0].item()) < LIKELY_UNSHIFTED:
+            torch.mul(rows, LOG2_E, out=terms)
+        else:
+            shifts = NLL_AND_COUNT(rows, ids, None, 0, ignore_index)[0].mul_(LOG2_E)
+            if not shifts.abs().max().item() < MAX_SHIFT:
+                return None
+            torch.add(shifts[:, None], rows, alpha=LOG2_E, out=terms)
+        totals, scored = terms.exp2_().sum(1), ids != ignore_index
+        own = torch.where(
+            scored, NLL_AND_COUNT(terms, ids, None, 0, ignore_index)[0].neg_(), totals
+        )
+        if not own.min().item() > LEAST_TERM:
             return None
-        terms = torch.add(shifts[:, None], rows, alpha=LOG2_E).exp2_()
-        own, scored = NLL_AND_COUNT(terms, ids, None, 0, ignore_index)[0], ids != ignore_index
-        nats = terms.sum(1).div_(own).neg_().log_().where(scored, 0).sum(dtype=torch.float64)
-        tokens = scored.count_nonzero()
+        nats, tokens = totals.div_(own).log_().sum(dtype=torch.float64), scored.count_nonzero()
     sums = (nats.item(), tokens.item())
     return sums if sums[0] <= EXACT_BELOW * sums[1] else None
 
@@ -99,13 +126,13 @@ def cpu_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     scaled = logits.gather(-1, ids.unsqueeze(-1)).double().mul_(-LOG2_E)
     shifts = scaled.float()
     sums = torch.ones_like(shifts)
-    buffer = work = shifts.new_empty(min(logits.numel(), max(BLOCK_LOGITS, logits.shape[-1])))
+    buffer = work = scratch(min(logits.numel(), max(BLOCK_LOGITS, logits.shape[-1])))
     for block, shift, out, wanted in blocks(logits, shifts, sums, scored):
         if all_scored or wanted.any():
             if work.shape != block.shape:
                 work = buffer[: block.numel()].view(block.shape)
-            source = block if block.dtype == torch.float32 else work.copy_(block)
-            torch.add(shift, source, alpha=LOG2_E, out=work)
+            is_float32 = block.dtype == torch.float32
+            torch.add(shift, block if is_float32 else work.copy_(block), alpha=LOG2_E, out=work)
             torch.sum(work.exp2_(), -1, keepdim=True, out=out)
     del buffer, work
     nats = scaled.sub_(shifts).add_(sums.double().log2_()).div_(LOG2_E).squeeze(-1)
@@ -115,6 +142,7 @@ def cpu_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     if not all_scored:
         nats, doubt = nats.where(scored, 0), doubt.where(scored, 0)
     if not doubt.max().item() < 1:
+        vars(_kept).clear()  # to make room
         for block, target, out, doubts in blocks(logits, targets, nats, doubt):
             if not doubts.max() < 1:
                 out.copy_(portable_nll(block, target, ignore_index))

@@ -1,5 +1,6 @@
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -88,6 +89,27 @@ def test_the_metric_is_within_1e_5_of_float64_at_any_size(shape, scale, offset, 
     targets.view(-1)[1::3] = -100
     (nats, tokens), totals = reference(logits, targets), measured(logits, targets).totals()
     assert (totals.tokens, totals.nll) == (tokens, pytest.approx(nats / tokens, abs=1e-5))
+
+
+@pytest.mark.parametrize("offset", [-110, -95, -65, 80, 95])
+def test_rows_far_from_the_first_are_exact(offset):
+    logits, targets = torch.randn(40, 9000), torch.randint(9000, (40,))
+    logits[7] += offset
+    nats, tokens = reference(logits, targets)
+    assert measured(logits, targets).totals().nll == pytest.approx(nats / tokens, abs=1e-6)
+
+
+def test_threads_and_inference_mode_share_no_memory():
+    batches = [(torch.randn(40, 9000), torch.randint(9000, (40,))) for _ in range(4)]
+
+    def nlls(batch):
+        with torch.inference_mode():
+            first = measured(*batch).totals().nll
+        return {first, *(measured(*batch).totals().nll for _ in range(20))}
+
+    with ThreadPoolExecutor(4) as pool:
+        for found, batch in zip(pool.map(nlls, batches), batches, strict=True):
+            assert [*found] == pytest.approx([reference(*batch)[0] / 40], abs=1e-6)
 
 
 @pytest.mark.parametrize("classes", [9, 70_000])
