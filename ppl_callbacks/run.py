@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
@@ -240,7 +240,7 @@ class Run:
         assert feature is not None
         look = self._describe_step(update_follows) if self._stage == "train" else None
         was_paused = capture is None or capture.pause(True)
-        with self._meeting.in_turns() as together:
+        with self._meeting.in_turns() as together, capture.aside() if capture else nullcontext():
             evidence = self._call(feature, feature.examine, look, together)
         shared = self._meeting.exchange({feature.name: evidence})
         results = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -126,6 +127,11 @@ class Capture:
         """Returns whether it was paused before."""
         before, self._recorder.paused = self._recorder.paused, paused or not self.is_open
         return before
+
+    def aside(self) -> AbstractContextManager[None]:
+        """For a long piece of our own work in a paused step. Compiled graphs expect the mode."""
+        is_compiled = self.compiled or Traces.count != self._traces
+        return nullcontext() if is_compiled else self._watch.without_mode()
 
     @property
     def has_trained(self) -> bool:

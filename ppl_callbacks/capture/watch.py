@@ -7,7 +7,8 @@ eager steps replace just the few functions that do, and follow tagged tensors by
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from threading import get_ident
 from typing import Any
@@ -281,6 +282,19 @@ class Watch:
         if self._mode_is_on:
             self._mode_is_on = False
             _leave(self._mode)
+
+    @contextmanager
+    def without_mode(self) -> Iterator[None]:
+        """Even paused, the mode slows each op. It stays if the user has entered one above it."""
+        depth = torch._C._len_torch_function_stack()
+        if not depth or torch._C._get_function_stack_at(depth - 1) is not self._mode:
+            yield
+            return
+        torch._C._pop_torch_function_stack()
+        try:
+            yield
+        finally:
+            torch._C._push_on_torch_function_stack(self._mode)
 
     def stop(self) -> None:
         global latest
