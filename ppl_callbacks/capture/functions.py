@@ -125,17 +125,20 @@ class Functions:
         recorder = self._recorder
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
-        given = fused.arguments(args)
-        shapes = fused.readings(given, recorder.networks.could_be_head)
-        if not shapes or any(is_sharded(x) for x in given if isinstance(x, Tensor)):
+        given, could_be_head = fused.arguments(args), recorder.networks.could_be_head
+        proof = self._proofs.get(key := fused.key_of(function, given))
+        is_proved = proof is not None and proof.reading.fits(given, could_be_head)
+        shapes = [] if is_proved else fused.readings(given, could_be_head)
+        if not (is_proved or shapes) or any(
+            [is_sharded(x) for x in given if isinstance(x, Tensor)]
+        ):
             return None
         wanted = recorder.wants(torch.is_grad_enabled())
         if wanted or recorder.may_recompute:
             recorder.needs.see_function(function, context is not None)
         if not wanted:
             return None
-        attempt = Attempt(fused.key_of(function, given), given, recorder.last, context)
-        proof = attempt.proof = self._proofs.get(attempt.key)
+        attempt = Attempt(key, given, recorder.last, context, proof)
         if proof is not None:
             attempt.targets = proof.reading.flat_targets(given)
             if not fused.is_free(proof, recorder.wants_rows):
@@ -172,8 +175,10 @@ class Functions:
         recorder.networks.name_of(call.head)
         reading = proof.reading
         tensors = (given[reading.values], given[reading.targets])
-        edge = attempt.edge(proof.output)
-        return recorder.add(call, results[proof.output], reading.logits(given), *tensors, edge)
+        logits = reading.logits(given) if recorder.observer is not None else None
+        return recorder.add(
+            call, results[proof.output], logits, *tensors, attempt.edge(proof.output)
+        )
 
     def _refuse(self, attempt: Attempt, results: list[Any]) -> None:
         """Note a loss that is not the NLL, unless it made loss calls of its own that tell it."""

@@ -48,6 +48,14 @@ class Reading:
             weight = weight.T
         return Logits(values, weight, None if self.bias is None else given[self.bias], self.squash)
 
+    def fits(self, given: list[Any], could_be_head: Callable[[int], bool]) -> bool:
+        """Whether it is among `readings`, for arguments of the kinds that it was made for."""
+        targets, values = given[self.targets], given[self.values]
+        if not (isinstance(targets, Tensor) and isinstance(values, Tensor) and is_ids(targets)):
+            return False
+        cells = targets.numel()
+        return 0 < cells == values.shape[:-1].numel() and could_be_head(self.logits(given).classes)
+
     def flat_targets(self, given: list[Any]) -> Tensor:
         """One target for each prediction."""
         targets = given[self.targets]
@@ -75,7 +83,9 @@ class Proof:
 
 def arguments(args: Any) -> list[Any]:
     """A Function's arguments, with the fields of any dataclass among them."""
-    records = [arg for arg in args if is_dataclass(arg) and hasattr(arg, "__dict__")]
+    others = [arg for arg in args if not isinstance(arg, Tensor)]
+    if not (records := [arg for arg in others if is_dataclass(arg) and hasattr(arg, "__dict__")]):
+        return [*args]
     fields = [value for record in records for value in vars(record).values()]
     # torch puts a custom op's keyword-only arguments in a dictionary in such a field.
     return [*args, *fields, *(x for field in fields if type(field) is dict for x in field.values())]
@@ -83,8 +93,8 @@ def arguments(args: Any) -> list[Any]:
 
 def key_of(function: type, given: list[Any]) -> Hashable:
     """What a proof holds for. Integers are left out, since counts of tokens vary."""
-    kinds = (x.ndim if isinstance(x, Tensor) else "int" if type(x) is int else x for x in given)
-    return function, *(x for x in kinds if x is None or isinstance(x, int | float | str))
+    kinds = [x.ndim if isinstance(x, Tensor) else "int" if type(x) is int else x for x in given]
+    return function, *[x for x in kinds if x is None or isinstance(x, (int, float, str))]
 
 
 def readings(given: list[Any], could_be_head: Callable[[int], bool]) -> list[Reading]:
@@ -284,7 +294,7 @@ def _is_short(proof: Proof, given: list[Any], output: Tensor) -> bool:
 
 def _as_nats(proof: Proof, given: list[Any], output: Tensor) -> Tensor:
     """An output as a mean, a sum, or one value for each prediction."""
-    nats = output * proof.sign
+    nats = output.clone() if proof.sign > 0 else -output
     if proof.divisor is not None:
         divisor = given[proof.divisor]
         return nats * (divisor.to(nats.device) if isinstance(divisor, Tensor) else divisor)
@@ -312,8 +322,7 @@ def read(
         if proof.z_output is not None:
             values = values - results[proof.z_output].detach()
         nats, reduction = _as_nats(proof, given, values), proof.reduction
-        if not proof.met_ignored:
-            call.refusal, call.only_if = Refusal.CHANGED, (targets < 0).any()
+        call.refusal = None if proof.met_ignored else Refusal.CHANGED
     if _is_short(proof, given, output):
         rows = (*output.shape[:-1], -1)
         call.targets, nats = (x.view(rows)[..., :-1].flatten() for x in (targets, nats))

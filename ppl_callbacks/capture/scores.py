@@ -180,7 +180,9 @@ class Stack:
         scored = targets >= 0
         if call.reduction != "none":
             nats = (nats if call.reduction == "mean" else nats / scored.sum(1))[:, None]
-        if call.refusal is not None:
+        if call.refusal == Refusal.CHANGED:  # a mean that was proved with no target ignored
+            self._refuse(Refusal.CHANGED, ~scored.all(1))
+        elif call.refusal is not None:
             holds = [scored.any() if c.only_if is None else c.only_if for c in calls]
             self._refuse(call.refusal, torch.stack(holds))
         kept = None
