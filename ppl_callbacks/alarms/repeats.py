@@ -63,11 +63,13 @@ class RepeatWatch:
             state.opening.append(digest)
         elif restart := self._restarted(batch):
             return restart
-        distances = Counter(self._distances) if earlier is not None else Counter()
+        if earlier is None:
+            return None
+        distances = Counter(self._distances)
         del distances[0]
         usual = max(distances.values(), default=0)
         if usual >= max(MIN_REPEATS, SAME_DISTANCE * distances.total()) and self._interleaves():
-            return Repetition("workers", batch, earlier or 0)
+            return Repetition("workers", batch, earlier)
         return None
 
     def _interleaves(self) -> bool:
