@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ppl_callbacks.capture import ops, tape
 from ppl_callbacks.capture.notes import Call, Step
-from ppl_callbacks.capture.replay import Replay, gradients_of, leaf_gradients
+from ppl_callbacks.capture.replay import Replay, gradients_of
+from ppl_callbacks.capture.stacked import leaf_gradients
 from ppl_callbacks.capture.tape import Node
 
 Ends = tuple[tuple[int, ...], ...]  # sums that must agree, each a union of places in `nodes_of`
