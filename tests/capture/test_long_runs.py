@@ -1,0 +1,166 @@
+"""Steps that take a plan unread, or are replayed together, score as if each were read alone."""
+
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fused_losses import TokenLogProbs
+from kit import (
+    Module,
+    Net,
+    V,
+    all_three,
+    assert_exact,
+    cross_entropy,
+    exact_and_untouched,
+    fit,
+    pairs,
+    says,
+)
+
+from ppl_callbacks.capture import stacked, steps
+
+BATCHES = 40  # half of them train
+
+
+def each(z, y):
+    return cross_entropy(z, y, reduction="none").view(y.shape)
+
+
+def kept(y):
+    return y % 3 > 0
+
+
+def module_with(loss, keep=lambda y: y >= 0, batches=None):
+    def step(module, batch):
+        z, y = module.net(batch[0]), batch[1]
+        module.truth(z, y.masked_fill(~keep(y), -100))
+        return loss(z, y)
+
+    return Module(step=step, batches=batches or pairs(BATCHES))
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, side_effect=getattr(owner, name), autospec=True)
+
+
+LOSSES = {
+    "ordinary": cross_entropy,
+    "summed": lambda z, y: cross_entropy(z, y, reduction="sum") / y.numel(),
+    "in two chunks": lambda z, y: cross_entropy(z[:2], y[:2]) + cross_entropy(z[2:], y[2:]),
+    "smoothed": lambda z, y: cross_entropy(z, y, label_smoothing=0.1),
+    "by hand": lambda z, y: -z.log_softmax(-1).gather(-1, y[..., None]).mean(),
+    "fused": lambda z, y: -TokenLogProbs.apply(z.flatten(0, 1), y.flatten()).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_most_steps_are_not_read_until_they_are_scored(name):
+    with spy(steps.Capture, "_planned") as read:
+        exact_and_untouched(lambda: module_with(LOSSES[name]))
+    assert read.call_count < BATCHES / 2
+
+
+def test_each_length_keeps_its_own_rows():
+    batches = [pairs(1, 3 + i % 2, 10 + i % 3)[0] for i in range(2 * BATCHES)]
+    exact_and_untouched(lambda: module_with(cross_entropy, batches=batches))
+
+
+def test_ids_and_targets_may_be_written_over_after_the_loss():
+    def step(module, batch):
+        ids, targets = (x.clone() for x in batch)
+        module.truth(logits := module.net(ids), targets)
+        loss = cross_entropy(logits, targets)
+        if not module.training:
+            ids.zero_(), targets.zero_()
+        return loss
+
+    exact_and_untouched(lambda: Module(step=step, batches=pairs(BATCHES)))
+
+
+def test_a_call_that_stops_being_trained_on_stops_counting():
+    def step(module, batch):
+        z, y = module.net(batch[0]), batch[1]
+        first, second = cross_entropy(z[:2], y[:2]), cross_entropy(z[2:], y[2:])
+        rows = 2 if module.global_step >= 12 else 4
+        module.truth(z[:rows], y[:rows])
+        return first + second if rows == 4 else first
+
+    module = Module(step=step, batches=pairs(BATCHES))
+    assert_exact(fit(module, *all_three(), limit_val_batches=0).last, module, ["train"])
+
+
+def test_a_sign_that_turns_late_is_refused():
+    def step(module, batch):
+        loss = cross_entropy(module.net(batch[0]), batch[1])
+        return -loss if module.global_step == 15 else loss
+
+    with says("push"):
+        logged = fit(Module(step=step, batches=pairs(BATCHES)), *all_three()).last
+    assert "train/nll" not in logged
+
+
+def made_anew(z, y):
+    class Local(TokenLogProbs):
+        pass
+
+    return Local.apply(z, y)
+
+
+class OwnApply(TokenLogProbs):
+    @classmethod
+    def apply(cls, pair):
+        return super().apply(*pair)
+
+
+@pytest.mark.parametrize("log_probs", [made_anew, lambda z, y: OwnApply.apply((z, y))])
+def test_a_function_that_cannot_be_watched_alone(log_probs):
+    loss = lambda z, y: -log_probs(z.flatten(0, 1), y.flatten()).mean()  # noqa: E731
+    exact_and_untouched(lambda: module_with(loss))
+
+
+STACKED = {
+    "a product": lambda x, keep: (x * keep).sum() / keep.sum(),
+    "where": lambda x, keep: torch.where(keep, x, 0.0).sum(1).mean(),
+    "masked_fill": lambda x, keep: x.double().masked_fill(~keep, 0).flatten()[None].sum(),
+    "nanmean": lambda x, keep: x.where(keep, torch.nan).nanmean(),
+    "nansum": lambda x, keep: (1 - x.where(keep, torch.nan).nan_to_num()).neg().nansum(),
+    "reshaped": lambda x, keep: (x.reshape(-1).view_as(keep).unsqueeze(0).squeeze() * keep).mean(),
+    "cast": lambda x, keep: (keep * x.contiguous().to(torch.float64).float()).mean(),
+}
+ALONE = {
+    "indexed": lambda x, keep: x[keep].mean(),
+    "a count from Python": lambda x, keep: (x * keep).sum() / int(keep.sum()),
+    "a number from NumPy": lambda x, keep: (x * keep).sum() * np.float32(0.5),
+    "in place": lambda x, keep: x.mul_(keep).sum(),
+}
+
+
+@pytest.mark.parametrize("name", STACKED | ALONE)
+def test_masks_differ_from_step_to_step(name):
+    loss = lambda z, y: (STACKED | ALONE)[name](each(z, y), kept(y))  # noqa: E731
+    with spy(stacked, "Replay") as replays, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*batching rule")
+        exact_and_untouched(lambda: module_with(loss, kept))
+    assert (replays.call_count < BATCHES / 2) == (name in STACKED)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_an_ordinary_loss_and_its_gradient_are_torchs_own(reduction):
+    seen = []
+
+    def step(module, batch):
+        z, y = module.net(batch[0]).flatten(0, 1), batch[1].flatten().clone()
+        y[::5] = -100
+        loss = F.cross_entropy(z, y, reduction=reduction)
+        seen.append(loss.detach().clone())
+        return loss.sum()
+
+    for callbacks in ([], all_three()):
+        torch.manual_seed(0)
+        fit(Module(Net(vocab=V), step, pairs(BATCHES)), *callbacks)
+    half = len(seen) // 2
+    assert all(map(torch.equal, seen[:half], seen[half:]))
