@@ -109,9 +109,8 @@ def _stacked(patterns: Sequence[Pattern]) -> dict[Node, Tensor | None]:
     constants = [torch.stack(x) for x in zip(*(x.constants for x in patterns), strict=True)]
     gradients = _of_sum(torch.vmap(run)(leaves, constants), leaves)
     found: dict[Node, Tensor | None] = {}
-    for nodes, stack in zip(
-        zip(*(x.leaves for x in patterns), strict=True), gradients, strict=True
-    ):
+    by_leaf = zip(*(pattern.leaves for pattern in patterns), strict=True)
+    for nodes, stack in zip(by_leaf, gradients, strict=True):
         found.update(() if stack is None else zip(nodes, stack.unbind(), strict=True))
     return found
 

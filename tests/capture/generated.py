@@ -20,7 +20,9 @@ from kit import Net, cross_entropy
 
 from ppl_callbacks import Loop, PerplexityMonitor
 
-V, WIDTH, STEPS = 40, 8, 5
+V, WIDTH = 40, 8
+# Training steps and validation batches. Only the longer runs go unread, and are replayed as one.
+LENGTHS = [(5, 4), (5, 4), (10, 16)]
 
 
 def each(z, y, **options):
@@ -254,7 +256,8 @@ def trial(seed, said):
     log = lambda figures, step: points.setdefault(step, {}).update(figures)  # noqa: E731
     loop = Loop(model, optimizer, PerplexityMonitor(), log=log, log_every_n_steps=1)
     truths = {"train": [], "val": []}
-    for stage, count in (("train", STEPS), ("val", 4)):
+    steps, evaluated = dice.choice(LENGTHS)
+    for stage, count in (("train", steps), ("val", evaluated)):
         batches = [drawn_batch(dice, dice.choice(lengths)) for _ in range(count)]
         model.train(stage == "train")
         turns = [*recipes, *dice.choices(recipes, k=count)][:count]  # training meets them all
@@ -271,7 +274,7 @@ def trial(seed, said):
     whole = None if None in truths["val"] else tuple(map(sum, zip(*truths["val"], strict=True)))
     expected = [
         *(("train", i + 1, x) for i, x in enumerate(truths["train"])),
-        ("val", STEPS, whole),
+        ("val", steps, whole),
     ]
     for stage, step, truth in expected:
         point, about = points.get(step, {}), f"seed {seed}, {stage} at {step}: {recipes}"

@@ -23,6 +23,8 @@ from kit import (
 
 from ppl_callbacks.capture import stacked, steps
 
+pytestmark = pytest.mark.devices
+
 BATCHES = 40  # half of them train
 
 
@@ -98,7 +100,7 @@ def test_a_sign_that_turns_late_is_refused():
         loss = cross_entropy(module.net(batch[0]), batch[1])
         return -loss if module.global_step == 15 else loss
 
-    with says("push"):
+    with says("less likely"):
         logged = fit(Module(step=step, batches=pairs(BATCHES)), *all_three()).last
     assert "train/nll" not in logged
 
