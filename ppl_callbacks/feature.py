@@ -13,7 +13,7 @@ from ppl_callbacks.findings import Finding, Report
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from ppl_callbacks.capture.recorder import Observer
+    from ppl_callbacks.capture.observer import Observer
     from ppl_callbacks.capture.scores import Scores
     from ppl_callbacks.capture.steps import Settled
     from ppl_callbacks.distributed import Ranks

@@ -10,7 +10,8 @@ from functools import partial
 from types import CodeType
 from typing import Any, Protocol
 
-from ppl_callbacks.capture.recorder import CAPTURE, Observer
+from ppl_callbacks.capture.observer import Observer
+from ppl_callbacks.capture.recorder import CAPTURE
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.scores import Scores, Skipped
 from ppl_callbacks.capture.settle import Batch

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
 from ppl_callbacks.capture.logits import Logits
 from ppl_callbacks.capture.losses import Loss, nll_loss
+from ppl_callbacks.capture.needs import Needs
 from ppl_callbacks.capture.networks import Networks
 from ppl_callbacks.capture.notes import START, Call, Link, Lookup, Pick, Step, is_ids
+from ppl_callbacks.capture.observer import Observer
 from ppl_callbacks.capture.ops import TAG, tag_of
 from ppl_callbacks.capture.shorthand import Jotting, in_order, outline_of, written_out
 from ppl_callbacks.capture.tape import Node, Op
@@ -33,7 +32,6 @@ from ppl_callbacks.upstream.frames import call_site, in_traced_graph
 from ppl_callbacks.upstream.torch import (
     LOSS_FUNCTIONS,
     in_vmap_or_grad,
-    is_custom_op,
     unwatched,
     viewed_tensor,
 )
@@ -51,55 +49,6 @@ STARTS = (
 )  # fmt: skip
 _STARTS = {*STARTS, LOSS_FUNCTIONS.cross_entropy_loss, LOSS_FUNCTIONS.nll_loss_nd}
 FROM_THE_BATCH = ops.Tag()  # marks ids that targets may be picked from
-
-
-class Observer(Protocol):
-    """Someone who wants more of a step than its scores. It sees eager ops only, and may sync."""
-
-    name: str
-
-    def before_op(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The arguments to run the op with."""
-
-    def after_op(self, name: str, operands: list[Tensor], result: Any) -> None: ...
-
-    def on_lookup(self, lookup: Lookup, vectors: Tensor) -> None: ...
-
-    def on_call(self, call: Call, logits: Logits | None, result: Tensor | None) -> None: ...
-
-    def before_function(self, candidates: list[tuple[Logits, Tensor]]) -> None:
-        """A Function is about to run that may score these targets, and write over the logits."""
-
-    def before_backward(self, loss: Tensor) -> None: ...
-
-
-@dataclass
-class Needs:
-    """What surveys have shown that the faster way of watching must see as well."""
-
-    head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
-    picks: bool = False  # follow the batch's ids
-    functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
-    saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
-    every_op: bool = False
-
-    def see_function(self, function: Any, by_saved_apply: bool) -> None:
-        """Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
-
-        So each is watched alone, unless it has its own `apply` or may be made anew for each call.
-        """
-        if is_custom_op(function):
-            self.every_op = True
-            return
-        if function in (self.saved_apply if by_saved_apply else self.functions):
-            return
-        parents = takewhile(lambda parent: parent is not Function, function.__mro__)
-        has_own_apply = any("apply" in vars(x) and x not in self.functions for x in parents)
-        if has_own_apply or "<locals>" in function.__qualname__ or Function in self.functions:
-            function, self.functions = Function, frozenset()
-            by_saved_apply, self.saved_apply = by_saved_apply or bool(self.saved_apply), frozenset()
-        self.functions |= {function}
-        self.saved_apply |= {function} if by_saved_apply else set()
 
 
 class Recorder:

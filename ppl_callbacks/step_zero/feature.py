@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from ppl_callbacks.capture.recorder import Observer
+from ppl_callbacks.capture.observer import Observer
 from ppl_callbacks.feature import Feature, Look, Results, Setting, Wishes
 from ppl_callbacks.findings import Report, known_codes
 from ppl_callbacks.step_zero.evidence import dependence, loss

@@ -1,0 +1,40 @@
+"""What an eager step must be watched for, beyond its embeddings and torch's own losses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from torch.autograd import Function
+
+from ppl_callbacks.upstream.torch import is_custom_op
+
+
+@dataclass
+class Needs:
+    """What surveys have shown that the faster way of watching must see as well."""
+
+    head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
+    picks: bool = False  # follow the batch's ids
+    functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
+    saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
+    every_op: bool = False
+
+    def see_function(self, function: Any, by_saved_apply: bool) -> None:
+        """Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
+
+        So each is watched alone, unless it has its own `apply` or may be made anew for each call.
+        """
+        if is_custom_op(function):
+            self.every_op = True
+            return
+        if function in (self.saved_apply if by_saved_apply else self.functions):
+            return
+        parents = takewhile(lambda parent: parent is not Function, function.__mro__)
+        has_own_apply = any("apply" in vars(x) and x not in self.functions for x in parents)
+        if has_own_apply or "<locals>" in function.__qualname__ or Function in self.functions:
+            function, self.functions = Function, frozenset()
+            by_saved_apply, self.saved_apply = by_saved_apply or bool(self.saved_apply), frozenset()
+        self.functions |= {function}
+        self.saved_apply |= {function} if by_saved_apply else set()
