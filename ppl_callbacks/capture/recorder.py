@@ -111,7 +111,7 @@ class Recorder:
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
 
-    def mark_root(self, loss: Any) -> None:
+    def mark_root(self, loss: Tensor) -> None:
         """Note that the step trains on this loss."""
         if isinstance(node := tag_of(loss), Node):
             self.safely(self._meet, loss, node)

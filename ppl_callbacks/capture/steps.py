@@ -121,7 +121,8 @@ class Capture:
 
     def step_returned(self, loss: Any) -> None:
         """The user's step is over. What runs now is not theirs, but a backward pass may follow."""
-        self._recorder.mark_root(loss)
+        if isinstance(loss, Tensor):
+            self._recorder.mark_root(loss)
         self._watch.stop_seeing()
 
     def pause(self, paused: bool) -> bool:
