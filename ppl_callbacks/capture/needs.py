@@ -21,6 +21,11 @@ class Needs:
     saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
     every_op: bool = False
 
+    def see_any_loss(self, classes: int) -> None:
+        """Also one that is written by hand or fused, and that no survey has met."""
+        self.head_widths |= {classes}
+        self.functions = self.saved_apply = frozenset({Function})
+
     def see_function(self, function: Any, by_saved_apply: bool) -> None:
         """Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
 

@@ -16,7 +16,7 @@ from ppl_callbacks.capture import weights
 from ppl_callbacks.capture.choose import Choice
 from ppl_callbacks.capture.functions import is_worth_retrying
 from ppl_callbacks.capture.lessons import Lessons
-from ppl_callbacks.capture.networks import Networks
+from ppl_callbacks.capture.networks import Networks, fits_vocabulary
 from ppl_callbacks.capture.notes import Call, Step, batch_tensors, is_ids
 from ppl_callbacks.capture.observer import Observer
 from ppl_callbacks.capture.plan import Plan
@@ -181,6 +181,8 @@ class Capture:
                     _copy_graph_outputs(step)
         found, is_new = self._planned(step, batch, surveyed, outline)
         self._note_outcome(kind, found, surveyed, is_new)
+        if isinstance(found, Captured) and _leaves_predictions_unscored(found):
+            recorder.needs.see_any_loss(found.calls[0].classes)
         return found
 
     def settle_now(self, batch: Batch, before_backward: bool) -> Settled:
@@ -287,6 +289,14 @@ class Capture:
             kind.searching = not is_new and kind.searches_left > 0
         elif refused and not surveyed:
             kind.searching = kind.searches_left > 0
+
+
+def _leaves_predictions_unscored(found: Captured) -> bool:
+    """Whether the step embeds rows that its losses do not cover, which a later loss might score."""
+    classes, groups = found.calls[0].classes, found.plan.groups
+    passes = sum(x.by_embedding and fits_vocabulary(classes, x.size) for x in found.step.lookups)
+    layouts = [group[0].layout for group in groups]
+    return passes > sum(x is not None and x.lookups_back is not None for x in layouts)
 
 
 def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:
