@@ -66,8 +66,8 @@ class Functions:
         self._expected: type | None = None  # its `apply` was seen, and its context comes next
 
     def doubt(self) -> None:
-        """Prove again each mean that has never met an ignored target, until it does."""
-        self._proofs = {key: proof for key, proof in self._proofs.items() if proof.met_ignored}
+        """From now on prove again at each call whatever may lapse."""
+        self._proofs = {key: proof for key, proof in self._proofs.items() if not proof.may_lapse}
         self._wary = True
 
     _wary = False
@@ -166,7 +166,7 @@ class Functions:
             proof, targets = proved[0], proved[1].targets
             nats = proved[1].nats.float().to(targets.device)
             self._failures.pop(attempt.key, None)
-            if proof.settled and (proof.met_ignored or not self._wary):
+            if proof.settled and not (proof.may_lapse and self._wary):
                 self._proofs = {} if len(self._proofs) >= MAX_PROOFS else self._proofs
                 self._proofs[attempt.key] = proof
             recorder.last = attempt.notes_before  # any loss call inside it is the same loss

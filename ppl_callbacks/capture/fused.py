@@ -79,6 +79,12 @@ class Proof:
     z_output: int | None = None  # where the z-loss is returned apart
     settled: bool = False
     met_ignored: bool = False  # else a mean could be over all positions, for all we know
+    scalars: tuple[tuple[int, float], ...] = ()  # options given as tensors: each place and value
+
+    @property
+    def may_lapse(self) -> bool:
+        """Whether a later batch can show, on the device, that it no longer holds."""
+        return bool(self.scalars) or not self.met_ignored
 
 
 def arguments(args: Any) -> list[Any]:
@@ -210,7 +216,13 @@ def prove(
     if not matches:
         return None
     least = min(error for error, _, _ in matches)
-    return next(match[1:] for match in matches if match[0] <= 2 * least + FLOAT32_ERROR / 10)
+    _, proof, reference = next(x for x in matches if x[0] <= 2 * least + FLOAT32_ERROR / 10)
+    scalars = [
+        (i, x.item())
+        for i, x in enumerate(given)
+        if isinstance(x, Tensor) and x.numel() == 1 and x.is_floating_point() and i != proof.divisor
+    ]
+    return replace(proof, scalars=tuple(scalars)), reference
 
 
 def _matches(
@@ -322,7 +334,10 @@ def read(
         if proof.z_output is not None:
             values = values - results[proof.z_output].detach()
         nats, reduction = _as_nats(proof, given, values), proof.reduction
-        call.refusal = None if proof.met_ignored else Refusal.CHANGED
+        call.must_score_all = not proof.met_ignored
+    if proof.scalars:
+        changed = [(given[i] != value).any().to(targets.device) for i, value in proof.scalars]
+        call.refusal, call.only_if = Refusal.CHANGED, torch.stack(changed).any()
     if _is_short(proof, given, output):
         rows = (*output.shape[:-1], -1)
         call.targets, nats = (x.view(rows)[..., :-1].flatten() for x in (targets, nats))

@@ -57,6 +57,7 @@ class Call:
     pick: Pick | None = None
     refusal: Refusal | None = None
     only_if: Tensor | None = None  # a bool on the device that decides whether `refusal` holds
+    must_score_all: bool = False  # a mean that is not known to leave ignored targets out
     lookups_before: int = 0
 
     @property

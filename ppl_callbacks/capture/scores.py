@@ -82,7 +82,7 @@ def score(steps: Sequence[Captured]) -> tuple[list[Scores], list[Verdicts]]:
     """A refused step's rows are there too, with nothing scored."""
     alike: dict[Hashable, list[Captured]] = {}
     for one in steps:
-        calls = [(call.targets.shape, call.nats.shape, call.refusal) for call in one.calls]
+        calls = [(x.targets.shape, x.nats.shape, x.refusal, x.must_score_all) for x in one.calls]
         ids = [x if x is None else x.shape for pair in one.references for x in pair]
         alike.setdefault((one.plan, *calls, *ids), []).append(one)
     stacks = [Stack(group) for group in alike.values()]
@@ -180,9 +180,9 @@ class Stack:
         scored = targets >= 0
         if call.reduction != "none":
             nats = (nats if call.reduction == "mean" else nats / scored.sum(1))[:, None]
-        if call.refusal == Refusal.CHANGED:  # a mean that was proved with no target ignored
+        if call.must_score_all:
             self._refuse(Refusal.CHANGED, ~scored.all(1))
-        elif call.refusal is not None:
+        if call.refusal is not None:
             holds = [scored.any() if c.only_if is None else c.only_if for c in calls]
             self._refuse(call.refusal, torch.stack(holds))
         kept = None

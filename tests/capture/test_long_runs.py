@@ -107,6 +107,54 @@ def test_a_sign_that_turns_late_is_refused():
     assert "train/nll" not in logged
 
 
+LATE = {
+    "by hand": LOSSES["by hand"],
+    "fused": LOSSES["fused"],
+    "a saved apply": lambda z, y, f=TokenLogProbs.apply: -f(z.flatten(0, 1), y.flatten()).mean(),
+}
+
+
+@pytest.mark.parametrize("late", LATE)
+@pytest.mark.parametrize("first", ["ordinary", "fused"])
+def test_a_loss_that_joins_late_is_counted_or_refused(first, late):
+    def step(module, batch):
+        z, y = module.net(batch[0]), batch[1]
+        rows = 4 if module.global_step >= 12 else 2
+        module.truth(z[:rows], y[:rows])
+        return LOSSES[first](z[:2], y[:2]) + (LATE[late](z[2:], y[2:]) if rows == 4 else 0)
+
+    module = Module(step=step, batches=pairs(BATCHES))
+    points = fit(module, *all_three(), log_every_n_steps=1, limit_val_batches=0).rows
+    points = [point for point in points if "train/nll" in point]
+    for point in points:
+        nats, tokens = module.sums["train"][point["step"]]
+        assert (point["train/tokens"], point["train/nll"]) == (tokens, pytest.approx(nats / tokens))
+    assert len(points) >= BATCHES / 2 - 1
+
+
+class Scaled(TokenLogProbs):
+    @staticmethod
+    def forward(ctx, logits, targets, scale):
+        return TokenLogProbs.forward(ctx, logits, targets) * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return *TokenLogProbs.backward(ctx, gradient)[:2], None
+
+
+def test_a_proof_lapses_when_an_option_in_a_tensor_changes():
+    def step(module, batch):
+        module.truth(z := module.net(batch[0]), y := batch[1])
+        scale = z.new_tensor(0.5 if module.global_step >= 12 else 1.0)
+        return -Scaled.apply(z.flatten(0, 1), y.flatten(), scale).mean()
+
+    module = Module(step=step, batches=pairs(BATCHES))
+    with says("left out|leaves out"):
+        logged = fit(module, *all_three(), limit_val_batches=0).last
+    nll, tokens = module.expected("train", slice(12))
+    assert (logged["train/tokens"], logged["train/nll"]) == (tokens, pytest.approx(nll))
+
+
 def made_anew(z, y):
     class Local(TokenLogProbs):
         pass
