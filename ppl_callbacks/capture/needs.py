@@ -20,10 +20,14 @@ class Needs:
     functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
     saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
     every_op: bool = False
+    saw_head: bool = False  # in a step that left predictions unscored
 
-    def see_any_loss(self, classes: int) -> None:
+    def see_any_loss(self, classes: int, saw_head: bool) -> None:
         """Also one that is written by hand or fused, and that no survey has met."""
         self.head_widths |= {classes}
+        # Replacing `F.linear` misses a head that is a product, or a `linear` imported by name.
+        self.every_op |= self.saw_head and not saw_head
+        self.saw_head |= saw_head
         self.functions = self.saved_apply = frozenset({Function})
 
     def see_function(self, function: Any, by_saved_apply: bool) -> None:

@@ -259,6 +259,7 @@ class Recorder:
             self.tag(result, Trail(weight, name == "linear", result.shape[-1], list(result.shape)))
             if not is_compiling():
                 self.networks.name_of(weight)
+                self.needs.every_op |= self.follow is not None and not can_be_followed(result)
             if result.requires_grad or not self.training:
                 self.note(weight)
 

@@ -182,7 +182,7 @@ class Capture:
         found, is_new = self._planned(step, batch, surveyed, outline)
         self._note_outcome(kind, found, surveyed, is_new)
         if isinstance(found, Captured) and _leaves_predictions_unscored(found):
-            recorder.needs.see_any_loss(found.calls[0].classes)
+            recorder.needs.see_any_loss(found.calls[0].classes, bool(step.heads))
         return found
 
     def settle_now(self, batch: Batch, before_backward: bool) -> Settled:

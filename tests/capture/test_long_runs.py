@@ -116,9 +116,10 @@ LATE = {
 
 @pytest.mark.parametrize("late", LATE)
 @pytest.mark.parametrize("first", ["ordinary", "fused"])
-def test_a_loss_that_joins_late_is_counted_or_refused(first, late):
+@pytest.mark.parametrize("head", [lambda *x: F.linear(*x), F.linear, lambda h, w: h @ w.T])
+def test_a_loss_that_joins_late_is_counted_or_refused(first, late, head):
     def step(module, batch):
-        z, y = module.net(batch[0]), batch[1]
+        z, y = head(module.net.hidden(batch[0]), module.net.head.weight), batch[1]
         rows = 4 if module.global_step >= 12 else 2
         module.truth(z[:rows], y[:rows])
         return LOSSES[first](z[:2], y[:2]) + (LATE[late](z[2:], y[2:]) if rows == 4 else 0)
