@@ -94,11 +94,12 @@ class Recorder:
         is_usual = not self.training or (self.ran_backward and not self.trains_earlier_steps)
         if self.follow is None or not is_usual:
             return None
-        outline, link = self._outline, self.last
+        outline, link = [*self._outline], self.last
         if self.training:
-            outline = outline + [node.gradient is None for node in self._jotted_nodes]
+            outline += [node.gradient is None for node in self._jotted_nodes]
         while link.before is not None:
-            outline, link = [*outline, outline_of(link.note)], link.before
+            outline.append(outline_of(link.note))
+            link = link.before
         return tuple(outline)
 
     def clear(self) -> None:
