@@ -2,7 +2,7 @@
 
 A difference of 0.5% drowns between separate runs. So each set-up has its own trainer, paused in a
 greenlet, and they take turns a step at a time on one network and the same batches. Each step is
-compared with the bare step of its round. The sums that are taken every 50 steps are counted in.
+compared with a bare one that ran beside it. The sums that are taken every 50 steps are counted in.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import pytorch_lightning as pl
@@ -132,17 +134,18 @@ def race(model, stage, host, chosen):
     rounds = 2 * PERIOD if styles.MODELS[model][3] > 10_000 else 10 * PERIOD
     batches, shared_state = [styles.batch(model) for _ in range(rounds + 1)], None
     entries = chosen | {f"bare {x.style}": SetUp(x.style) for x in chosen.values()}
-    turns, runners = {name: Turns(batches) for name in entries}, []
+    turns, by_style = {name: Turns(batches) for name in entries}, defaultdict(list)
     for name, set_up in entries.items():
         optimizer = torch.optim.AdamW(net.parameters(), 1e-5)
         optimizer.state = shared_state = optimizer.state if shared_state is None else shared_state
-        arguments = (net, optimizer, set_up, turns[name], stage)
-        runners.append(greenlet(lambda arguments=arguments: HOSTS[host](*arguments)))
+        run = partial(HOSTS[host], net, optimizer, set_up, turns[name], stage)
+        by_style[set_up.style].append(greenlet(run))
     with contextlib.redirect_stdout(io.StringIO()):
         for _ in range(rounds + 2):
-            for runner in random.sample(runners, len(runners)):
-                runner.switch()
-    race.paused = runners  # freeing them would unwind the trainers
+            for runners in by_style.values():
+                for runner in random.sample(runners, len(runners)):
+                    runner.switch()
+    race.paused = by_style  # freeing them would unwind the trainers
     return {name: turn.seconds for name, turn in turns.items()}
 
 
