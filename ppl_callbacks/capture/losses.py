@@ -54,8 +54,7 @@ class Loss:
         given = self.given
         if given.ndim < 2 or is_sharded(given) or _is_too_wide(given.shape[1], given):
             return False
-        # Autocast on the CPU upcasts the logits itself. Elsewhere they stay in half precision.
-        return given.dtype in FULL_PRECISION or (given.is_cpu and torch.is_autocast_enabled("cpu"))
+        return given.dtype in FULL_PRECISION or _is_upcast(given)
 
     def run_in_halves(self) -> tuple[Tensor, Tensor]:
         """The result of `cross_entropy` and its log-probabilities, which evaluation never saves."""
@@ -172,19 +171,28 @@ def is_ordinary(
 ) -> bool:  # fmt: skip
     """Whether these arguments of `cross_entropy_loss` are those of most steps.
 
-    Then it is a `log_softmax` and an `nll_loss`, bit for bit, and the first is exact.
+    In float32 it is then a `log_softmax` and an `nll_loss`, bit for bit, and the first is exact.
+    In half precision the logits must be read again.
     """
     return (
         type(logits) is type(targets) is Tensor
-        and logits.dtype is torch.float32
         and targets.dtype is torch.int64
         and logits.ndim == 2
         and targets.ndim == 1
         and weight is None
         and ignore_index == IGNORE_INDEX
         and not smoothing
-        and not _is_too_wide(logits.shape[1], logits)
+        and (
+            not _is_too_wide(logits.shape[1], logits)
+            if logits.dtype is torch.float32
+            else logits.dtype not in FULL_PRECISION and not _is_upcast(logits)
+        )
     )
+
+
+def _is_upcast(logits: Tensor) -> bool:
+    """Autocast on the CPU upcasts the logits itself. Elsewhere they stay in half precision."""
+    return logits.is_cpu and torch.is_autocast_enabled("cpu")
 
 
 def _is_too_wide(classes: int, logits: Tensor) -> bool:

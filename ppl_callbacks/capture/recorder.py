@@ -24,6 +24,7 @@ from ppl_callbacks.capture.ops import TAG, tag_of
 from ppl_callbacks.capture.shorthand import Jotting, in_order, outline_of, written_out
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
+from ppl_callbacks.nll import token_nll
 from ppl_callbacks.tensors import full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.trouble import Trouble
@@ -151,16 +152,24 @@ class Recorder:
         except Exception as error:
             self._fail(error)
 
-    def see_ordinary_loss(self, logits: Tensor, targets: Tensor, reduction: int) -> Tensor:
-        """Run a call of which `losses.is_ordinary` holds, in the two halves that torch would."""
-        log_probs = logits.log_softmax(1)
-        result = nll_loss(log_probs, targets, None, reduction, IGNORE_INDEX)
+    def see_ordinary_loss(self, original: Callable, args: Any) -> Tensor:
+        """Run a call of which `losses.is_ordinary` holds."""
+        logits, targets, _, reduction, _, _ = args
+        if logits.dtype is torch.float32:  # in the two halves that torch would
+            log_probs = logits.log_softmax(1)
+            result = nll_loss(log_probs, targets, None, reduction, IGNORE_INDEX)
+        else:
+            log_probs, result = None, original(*args)
         try:
-            if log_probs.requires_grad:
-                log_probs = log_probs.detach()
-            elif self.training and not self.wants(False):
+            has_gradient, shape = result.requires_grad, logits.shape
+            if self.training and not (has_gradient or self.wants(False)):
                 return result
-            nats, shape = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX), logits.shape
+            if log_probs is None:
+                with unwatched():
+                    nats = token_nll(logits, targets)
+            else:
+                log_probs = log_probs.detach() if has_gradient else log_probs
+                nats = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX)
             node = self._node_for(result, False) if self.training or not reduction else None
             site = call_site(self.outermost, own_frames=3)
             jotting = (Call, targets.clone(), nats, "none", shape[1], node, site)

@@ -91,7 +91,7 @@ def _seen_loss(name: str) -> Callable[[Callable], Callable]:
                 and is_ordinary(*args)
                 and not (recorder.training and has_saved_tensor_hooks())
             ):
-                return recorder.see_ordinary_loss(args[0], args[1], args[3])
+                return recorder.see_ordinary_loss(original, args)
             return recorder.see_loss(original, name, args, kwargs)
 
         return loss

@@ -68,6 +68,16 @@ def test_most_steps_are_not_read_until_they_are_scored(name):
         assert read.call_count < BATCHES / 2
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_half_precision_logits_give_their_true_nll(dtype, reduction):
+    def step(module, batch):
+        module.truth(z := module.net(batch[0]).to(dtype), y := batch[1])
+        return cross_entropy(z, y, reduction=reduction).mean()
+
+    exact_and_untouched(lambda: Module(step=step, batches=pairs(BATCHES)))
+
+
 def test_each_length_keeps_its_own_rows():
     batches = [pairs(1, 3 + i % 2, 10 + i % 3)[0] for i in range(2 * BATCHES)]
     exact_and_untouched(lambda: module_with(cross_entropy, batches=batches))
