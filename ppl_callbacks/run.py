@@ -94,7 +94,7 @@ class Run:
         self._batch, self._stage, self._loader = Batch(None), "train", 0
         self._source: Source | None = None
         self._repeats: Repeats | None = None  # in the evaluation batch under way
-        self._look_is_due = self._is_busy = False
+        self._look_is_due = self._is_busy = self._checker_has_hooks = False
         self._unpooled = 0
 
     @property
@@ -118,7 +118,7 @@ class Run:
         self._look_is_due = False
         if self._capture is not None and self._capture.is_open:
             self._capture.abandon()
-        if self._checker is not None:
+        if self._checker_has_hooks and self._checker is not None:
             self._checker.stop_observing()
 
     def crash(self) -> None:
@@ -364,6 +364,7 @@ class Run:
             capture = self._capture = self._capture or Capture(self._setting.model, self._trouble)
             if capture.is_open:
                 capture.abandon()
+            self._checker_has_hooks = capture.compiled or self._looking is not None
             observer = self._observer() if self._looking else None
             if capture.compiled and kind == "train" and self._checker and not self._look_is_due:
                 self._call(self._checker, self._checker.keep_graphs_valid)

@@ -164,7 +164,7 @@ def _backward(original: Callable) -> Callable:
         watch = None if is_compiling() else _open.get(get_ident())
         if watch is None or watch.recorder.in_backward:
             return original(tensors, *args, **kwargs)
-        return watch.backward(lambda: original(tensors, *args, **kwargs), tensors)
+        return watch.backward(original, tensors, args, kwargs)
 
     return backward
 
@@ -194,6 +194,14 @@ if LINEAR_CROSS_ENTROPY is not None:
 def _for_every_op(shortcut: tuple[Any, str] | None) -> list[Replacement]:
     for_dynamo = [Replacement(*shortcut, lambda _: without_shortcut)] if shortcut else []
     return [_for_calls(Function), _for_saved_calls(Function), *for_dynamo]
+
+
+@cache
+def _for_eager(
+    heads: bool, functions: frozenset[type], saved_apply: frozenset[type]
+) -> list[Replacement]:
+    for_heads = [LINEAR] if heads else []
+    return [*EAGER, *for_heads, *map(_for_calls, functions), *map(_for_saved_calls, saved_apply)]
 
 
 class Followed(Tensor):
@@ -265,8 +273,7 @@ class Watch:
         if every_op:
             wanted = _for_every_op(loss_module_shortcut())
         elif needs.functions or needs.head_widths:
-            wanted = [*EAGER, *[LINEAR] * bool(needs.head_widths)]
-            wanted += [*map(_for_calls, needs.functions), *map(_for_saved_calls, needs.saved_apply)]
+            wanted = _for_eager(bool(needs.head_widths), needs.functions, needs.saved_apply)
         self._thread = get_ident()
         self._hidden = _open.get(self._thread)  # a run inside another run's step
         _open[self._thread], latest = self, recorder
@@ -307,21 +314,22 @@ class Watch:
         hidden, self._hidden = self._hidden, None
         latest = None if hidden is None else hidden.recorder
 
-    def backward(self, run: Callable[[], Any], tensors: Any) -> Any:
+    def backward(self, original: Callable, tensors: Any, args: Any, kwargs: Any) -> Any:
         """Run a backward pass. A loss in a reentrant checkpoint gets its gradient only in there."""
         recorder = self.recorder
-        losses = [x for x in ops.results_of(tensors) if isinstance(x, Tensor)]
-        for loss in losses:
-            recorder.mark_root(loss)
-        if recorder.observer is not None and losses and not recorder.inside_functions:
-            recorder.tell("before_backward", losses[0])
+        if recorder.follow is None:  # else training's losses have no tags, and nobody observes
+            losses = [x for x in ops.results_of(tensors) if isinstance(x, Tensor)]
+            for loss in losses:
+                recorder.mark_root(loss)
+            if losses and not recorder.inside_functions:
+                recorder.tell("before_backward", losses[0])
         if recorder.may_recompute:
             self._replaced.put_in(LOSSES)
         before = (recorder.paused, self.replaces)
         recorder.paused, self.replaces = not recorder.may_recompute, True
         recorder.in_backward = recorder.ran_backward = True
         try:
-            return run()
+            return original(tensors, *args, **kwargs)
         finally:
             (recorder.paused, self.replaces), recorder.in_backward = before, False
 
