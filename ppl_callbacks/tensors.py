@@ -18,6 +18,11 @@ def as_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """`detach`, without the cost of a new tensor where there is no gradient."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor, told without importing that slow module."""
     return type(tensor) is not Tensor and hasattr(tensor, "full_tensor")

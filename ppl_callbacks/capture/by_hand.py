@@ -19,6 +19,7 @@ from ppl_callbacks.capture.trail import (
     PROBS,
     Trail,
 )
+from ppl_callbacks.tensors import detached
 
 PICKS = ("gather", "take_along_dim", "getitem")
 
@@ -49,10 +50,9 @@ def read(scores: Tensor, trail: Trail, ids: Tensor, axis: int, picked: Tensor, n
     ordered = name != "getitem"  # whose other indices could have reordered the rows
     # All but `gather` count negative ids from the end.
     targets = ids.flatten().clone() if name == "gather" else ids.flatten() % trail.classes
-    call = Call(
-        targets.long(), targets, "none", trail.classes, sign=1 if trail.holds == NATS else -1
-    )
-    values, exact = picked.detach().reshape(-1), picked.dtype in FULL_PRECISION
+    call = Call(targets.long(), targets, "none", trail.classes)
+    call.sign = 1 if trail.holds == NATS else -1
+    values, exact = detached(picked).flatten(), picked.dtype in FULL_PRECISION
     if trail.holds in (ALTERED, OTHER) and trail.log_sum is None:
         call.nats, call.refusal = values.neg(), Refusal.ALTERED_LOG_PROBS
     elif trail.holds == NATS and trail.rounded_from is None:

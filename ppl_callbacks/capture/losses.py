@@ -16,7 +16,7 @@ from ppl_callbacks.capture.notes import Call
 from ppl_callbacks.capture.ops import tag_of
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.trail import ALTERED, FULL_PRECISION, LOG_PROBS, Trail
-from ppl_callbacks.tensors import full_tensor, is_sharded
+from ppl_callbacks.tensors import detached, full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.upstream.torch import LOSS_FUNCTIONS, saved_log_probs
 
@@ -87,9 +87,9 @@ class Loss:
         if self.takes_log_probs and not is_sharded(given):
             nats = _from_log_probs(call, classes_last(given), tag_of(given))
         elif (log_probs := self._log_probs(result, log_probs, training)) is not None:
-            nats = self._picked(log_probs.detach() if log_probs.requires_grad else log_probs)
+            nats = self._picked(detached(log_probs))
         elif self._result_will_do(classes, training, rows):
-            nats = full_tensor(result.detach()).clone()  # users scale their loss in place
+            nats = full_tensor(detached(result)).clone()  # users scale their loss in place
             call.reduction = self.reduction
         else:
             nats = self.logits.nats(targets)

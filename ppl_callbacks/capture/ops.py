@@ -35,6 +35,7 @@ SHAPE_ONLY = {
 IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 
 _names: dict[Any, str] = {}
+_in_place: dict[Any, bool] = {}
 _functions: list[Callable] = []
 _numbers: dict[Any, int] = {}
 
@@ -50,8 +51,10 @@ def name_of(func: Any) -> str:
 
 @runs_while_tracing
 def writes_in_place(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
+    if func not in _in_place:
+        name = getattr(func, "__name__", "")
+        _in_place[func] = name in IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
+    return _in_place[func]
 
 
 @runs_while_tracing

@@ -25,7 +25,7 @@ from ppl_callbacks.capture.shorthand import Jotting, in_order, outline_of, writt
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.nll import token_nll
-from ppl_callbacks.tensors import full_tensor
+from ppl_callbacks.tensors import detached, full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.trouble import Trouble
 from ppl_callbacks.upstream.dynamo import Traces, may_take_notes, never_compiled_alone, traced_site
@@ -161,15 +161,14 @@ class Recorder:
         else:
             log_probs, result = None, original(*args)
         try:
-            has_gradient, shape = result.requires_grad, logits.shape
-            if self.training and not (has_gradient or self.wants(False)):
+            shape = logits.shape
+            if self.training and not self.wants(result.requires_grad):
                 return result
             if log_probs is None:
                 with unwatched():
                     nats = token_nll(logits, targets)
             else:
-                log_probs = log_probs.detach() if has_gradient else log_probs
-                nats = nll_loss(log_probs, targets, None, 0, IGNORE_INDEX)
+                nats = nll_loss(detached(log_probs), targets, None, 0, IGNORE_INDEX)
             node = self._node_for(result, False) if self.training or not reduction else None
             site = call_site(self.outermost, own_frames=3)
             jotting = (Call, targets.clone(), nats, "none", shape[1], node, site)
@@ -218,13 +217,12 @@ class Recorder:
     def _before(
         self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, followed: list[Tensor]
     ) -> Op | None:
+        if self.follow is None and not is_compiling():
+            for tensor in followed:
+                self._meet(tensor, getattr(tensor, TAG))
+        if not is_compiling() and self.training and not self.surveying:
+            return None  # from here on the real gradient tells
         nodes = [getattr(tensor, TAG) for tensor in followed]
-        if not is_compiling():
-            for tensor, node in zip(followed, nodes, strict=True):
-                if node.traced:
-                    self._meet(tensor, node)
-            if self.training and not self.surveying:
-                return None  # from here on the real gradient tells
         return tape.begin(func, name, args, kwargs, operands, nodes, self.training)
 
     def _after(
@@ -263,10 +261,11 @@ class Recorder:
         return self.networks.could_be_head(width)
 
     def note_head(self, name: str, operands: list[Tensor], result: Tensor) -> None:
-        if result.ndim == 0 or not self._is_vocabulary_wide(result.shape[-1]):
+        shape = list(result.shape)
+        if not shape or not self._is_vocabulary_wide(shape[-1]):
             return
-        if (weight := trail.weight_of(name, operands, result.shape[-1])) is not None:
-            self.tag(result, Trail(weight, name == "linear", result.shape[-1], list(result.shape)))
+        if (weight := trail.weight_of(name, operands, shape[-1])) is not None:
+            self.tag(result, Trail(weight, name == "linear", shape[-1], shape))
             if not is_compiling():
                 self.networks.name_of(weight)
                 self.needs.every_op |= self.follow is not None and not can_be_followed(result)
@@ -414,7 +413,7 @@ class Recorder:
         """Follow a loss's result by the tape, by its gradient, or both."""
         node = Node(result.ndim == 0, compiling)
         if (compiling or self.surveying) if self.training else not node.scalar:
-            node.value = full_tensor(result.detach()).clone()
+            node.value = full_tensor(detached(result)).clone()
             self.tag(result, node)
         if self.training and not compiling:
             self._hook(result, node)
@@ -460,7 +459,7 @@ class Recorder:
             self.safely(self._keep_gradient, node, gradient)
 
     def _keep_gradient(self, node: Node, gradient: Tensor) -> None:
-        gradient = full_tensor(gradient.detach() if gradient.requires_grad else gradient)
+        gradient = full_tensor(detached(gradient))
         self.trains_earlier_steps |= node.is_over
         if not self.in_backward:
             self._stray_gradients[node] = gradient.clone()

@@ -20,6 +20,7 @@ from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.ops import Tag, tag_of
+from ppl_callbacks.tensors import detached
 from ppl_callbacks.upstream.torch import viewed_tensor
 
 SUMS = {"sum", "mean", "nansum", "nanmean"}
@@ -122,7 +123,7 @@ def _kept(value: Any) -> Any:
     if isinstance(value, Tensor):
         if isinstance(tag := tag_of(value), Node):
             return tag
-        return (value.detach() if value.requires_grad else value).clone()
+        return detached(value).clone()
     if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
         items = [_kept(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
