@@ -13,8 +13,8 @@ from torch.compiler import is_compiling
 
 from ppl_callbacks.capture.logits import Logits, classes_last, flat_targets
 from ppl_callbacks.capture.notes import Call
-from ppl_callbacks.capture.ops import tag_of
 from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.capture.tags import tag_of
 from ppl_callbacks.capture.trail import ALTERED, FULL_PRECISION, LOG_PROBS, Trail
 from ppl_callbacks.tensors import detached, full_tensor, is_sharded
 from ppl_callbacks.totals import IGNORE_INDEX

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_callbacks.capture.ops import Tag
 from ppl_callbacks.capture.refusals import Refusal
+from ppl_callbacks.capture.tags import Tag
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import Trail
 

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ppl_callbacks.upstream.dynamo import runs_while_tracing
 
-TAG = "_ppl_callbacks"  # an attribute on the tensor, since Dynamo would guard on a table of ours
-
 PROJECTIONS = {"linear", "matmul", "mm", "addmm", "einsum"}
 LOSSES = {"cross_entropy", "nll_loss", "cross_entropy_loss", "nll_loss_nd", "linear_cross_entropy"}
 # Ops that keep every value and its order.
@@ -83,18 +81,3 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def results_of(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (list, tuple)) else [result]
-
-
-def tag_of(tensor: Any) -> Any:
-    return getattr(tensor, TAG, None)
-
-
-class Tag:
-    """A note of ours on a user's tensor. It is removed when the step ends."""
-
-    def __reduce__(self) -> Any:
-        # A compiled graph can return a tagged tensor that we never meet again. Saved, it must
-        # load without us and hold nothing of ours.
-        from collections import OrderedDict
-
-        return OrderedDict, ()

@@ -20,8 +20,8 @@ from ppl_callbacks.capture.needs import Needs
 from ppl_callbacks.capture.networks import Networks
 from ppl_callbacks.capture.notes import START, Call, Link, Lookup, Pick, Step, is_ids
 from ppl_callbacks.capture.observer import Observer
-from ppl_callbacks.capture.ops import TAG, tag_of
 from ppl_callbacks.capture.shorthand import Jotting, in_order, outline_of, written_out
+from ppl_callbacks.capture.tags import TAG, Tag, can_be_followed, tag_of, untag, without_tag
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.nll import token_nll
@@ -49,7 +49,7 @@ STARTS = (
     *([LINEAR_CROSS_ENTROPY] if LINEAR_CROSS_ENTROPY else []),
 )  # fmt: skip
 _STARTS = {*STARTS, LOSS_FUNCTIONS.cross_entropy_loss, LOSS_FUNCTIONS.nll_loss_nd}
-FROM_THE_BATCH = ops.Tag()  # marks ids that targets may be picked from
+FROM_THE_BATCH = Tag()  # marks ids that targets may be picked from
 
 
 class Recorder:
@@ -200,7 +200,7 @@ class Recorder:
         if name in ops.SHAPE_ONLY or (not compiling and Traces.count and in_traced_graph()):
             return func(*args, **kwargs)
         if name in ("reduce_ex", "deepcopy"):
-            return _without_tag(func, args, kwargs)
+            return without_tag(func, args, kwargs)
         if is_observed := not compiling and self.observer is not None:
             args, kwargs = self.tell("before_op", name, args, kwargs) or (args, kwargs)
         if name in ops.LOSSES:
@@ -303,7 +303,7 @@ class Recorder:
         way = tag_of(scores)
         if isinstance(way, Trail) and name == "logsumexp":
             if result.numel() * way.classes == scores.numel() and result.dtype in FULL_PRECISION:
-                way.log_sum, way.normaliser = result.detach().clone(), ops.Tag()
+                way.log_sum, way.normaliser = result.detach().clone(), Tag()
                 self.tag(result, way.normaliser)
         elif isinstance(way, Trail) and name in by_hand.PICKS and args and args[0] is scores:
             picked = by_hand.picked_targets(name, args, kwargs, way.classes)
@@ -483,26 +483,3 @@ def lookup_of(name: str, args: Any, kwargs: dict[str, Any]) -> Lookup | None:
     if is_table and by_rows and isinstance(ids, Tensor) and is_ids(ids):
         return Lookup(ids, table.shape[0], table, False)
     return None
-
-
-def can_be_followed(tensor: Tensor) -> bool:
-    """A subclass of the user's, such as a DTensor, cannot be made to report its own ops."""
-    return type(tensor) is Tensor or hasattr(type(tensor), "follows_ops")
-
-
-def untag(tensor: Tensor) -> None:
-    vars(tensor).pop(TAG, None)
-    if hasattr(type(tensor), "follows_ops"):
-        tensor.__class__ = Tensor
-
-
-def _without_tag(func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Pickle or copy a tensor as it would be without us."""
-    tensor, kind, tag = args[0], type(args[0]), tag_of(args[0])
-    untag(tensor)
-    try:
-        return func(*args, **kwargs)
-    finally:
-        if tag is not None:
-            tensor.__class__ = kind
-            setattr(tensor, TAG, tag)

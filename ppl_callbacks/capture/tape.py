@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import ops
-from ppl_callbacks.capture.ops import Tag, tag_of
+from ppl_callbacks.capture.tags import Tag, tag_of
 from ppl_callbacks.tensors import detached
 from ppl_callbacks.upstream.torch import viewed_tensor
 

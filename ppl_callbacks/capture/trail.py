@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl_callbacks.capture import ops
-from ppl_callbacks.capture.ops import Tag, tag_of
+from ppl_callbacks.capture.tags import Tag, tag_of
 from ppl_callbacks.upstream.torch import viewed_tensor
 
 FULL_PRECISION = (torch.float32, torch.float64)

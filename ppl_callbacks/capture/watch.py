@@ -25,6 +25,7 @@ from ppl_callbacks.capture.functions import Functions
 from ppl_callbacks.capture.losses import is_ordinary
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
 from ppl_callbacks.capture.replacements import ABSENT, Replaced, Replacement
+from ppl_callbacks.capture.tags import TAG
 from ppl_callbacks.upstream.dynamo import (
     Traces,
     loss_module_shortcut,
@@ -233,7 +234,7 @@ def _as_plain(func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
         return watch.recorder.see(func, args, kwargs) if watch else func(*args, **kwargs)
     finally:
         for tensor in followed:
-            tensor.__class__ = Followed if hasattr(tensor, ops.TAG) else Tensor
+            tensor.__class__ = Followed if hasattr(tensor, TAG) else Tensor
 
 
 def _follow(tensor: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.logits import Logits
 from ppl_callbacks.capture.notes import Call
+from ppl_callbacks.capture.tags import tag_of
 from ppl_callbacks.capture.trail import Trail, repeat
 from ppl_callbacks.tensors import full_tensor, mix
 
@@ -42,9 +43,9 @@ class HeadInputs:
         if name in ops.MOVES:
             for moved in ops.results_of(result):
                 keeps_states = isinstance(moved, Tensor) and moved.shape[-1:] == source.shape[-1:]
-                if keeps_states and moved is not source and ops.tag_of(source) is None:
+                if keeps_states and moved is not source and tag_of(source) is None:
                     self._origins[moved] = self._origins.get(source, source)
-        elif name in ops.PROJECTIONS and isinstance(trail := ops.tag_of(result), Trail):
+        elif name in ops.PROJECTIONS and isinstance(trail := tag_of(result), Trail):
             states = [
                 x for x in operands if x.shape[:-1] == result.shape[:-1] and x is not trail.head
             ]
