@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ppl_callbacks.capture import by_hand, losses, ops, tape, trail
+from ppl_callbacks.capture.ids import LOOKUPS, lookup_of, tag_after
 from ppl_callbacks.capture.logits import Logits
 from ppl_callbacks.capture.losses import Loss, nll_loss
 from ppl_callbacks.capture.needs import Needs
@@ -39,7 +40,6 @@ from ppl_callbacks.upstream.torch import (
 
 CAPTURE = "Finding the step's loss"  # the part that `Trouble` switches off
 LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)  # CUDA images predate it
-LOOKUPS = ("embedding", "getitem", "index_select", "one_hot")
 # The ops that matter even if no operand is tagged.
 STARTS = (
     F.cross_entropy, F.nll_loss, F.embedding, F.one_hot, F.linear, F.log_softmax, torch.embedding,
@@ -49,7 +49,6 @@ STARTS = (
     *([LINEAR_CROSS_ENTROPY] if LINEAR_CROSS_ENTROPY else []),
 )  # fmt: skip
 _STARTS = {*STARTS, LOSS_FUNCTIONS.cross_entropy_loss, LOSS_FUNCTIONS.nll_loss_nd}
-FROM_THE_BATCH = Tag()  # marks ids that targets may be picked from
 
 
 class Recorder:
@@ -240,7 +239,8 @@ class Recorder:
         elif name in ops.PROJECTIONS:
             self.note_head(name, operands, result)
         elif operands and is_ids(operands[0]):
-            self._follow_ids(name, args, operands[0], result)
+            if not is_compiling() and (tag := tag_after(name, args, operands[0], result)):
+                self.tag(result, tag)
         elif operands:
             self._follow_logits(func, name, args, kwargs, operands, result)
 
@@ -271,24 +271,6 @@ class Recorder:
                 self.needs.every_op |= self.follow is not None and not can_be_followed(result)
             if result.requires_grad or not self.training:
                 self.note(weight)
-
-    def _follow_ids(self, name: str, args: Any, ids: Tensor, result: Any) -> None:
-        if is_compiling() or not isinstance(result, Tensor) or not is_ids(result):
-            return None
-        where, tag = args[1] if len(args) > 1 else None, tag_of(ids)
-        if name in ("getitem", "masked_select", "index_select") and not isinstance(tag, Pick):
-            where = args[-1] if name == "index_select" and args else where
-            if isinstance(where, Tensor) and where.dtype == torch.bool:
-                mask = where.reshape(*where.shape, *[1] * (ids.ndim - where.ndim))
-                if all(a in (1, b) for a, b in zip(mask.shape, ids.shape, strict=False)):
-                    return self.tag(result, Pick(mask.expand(ids.shape).clone(), ids.numel()))
-            elif isinstance(where, Tensor) and where.ndim == ids.ndim == 1 and is_ids(where):
-                return self.tag(
-                    result, Pick(where.to(ids.device, torch.int64, copy=True), len(ids))
-                )
-        if tag is FROM_THE_BATCH or (isinstance(tag, Pick) and name in ops.RELABELS):
-            self.tag(result, tag)
-        return None
 
     def _follow_logits(
         self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, result: Any
@@ -465,21 +447,3 @@ class Recorder:
             self._stray_gradients[node] = gradient.clone()
         else:
             node.gradient = gradient.clone() if node.gradient is None else node.gradient + gradient
-
-
-def lookup_of(name: str, args: Any, kwargs: dict[str, Any]) -> Lookup | None:
-    """For one of `LOOKUPS`: its ids and table, unless it is some other use of indexing."""
-    if name == "one_hot":
-        size = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
-        return Lookup(args[0], size, None, False) if args and size > 0 else None
-    if len(args) < 2:
-        return None
-    if name == "embedding":  # `F.embedding` and `torch.embedding` take them in opposite orders
-        ids, table = (args[1], args[0]) if args[0].is_floating_point() else args[:2]
-        return Lookup(ids, table.shape[0], table)
-    table, ids = args[0], args[-1]
-    by_rows = len(args) == 2 or (isinstance(args[1], int) and args[1] == 0)
-    is_table = isinstance(table, nn.Parameter) and table.ndim == 2
-    if is_table and by_rows and isinstance(ids, Tensor) and is_ids(ids):
-        return Lookup(ids, table.shape[0], table, False)
-    return None

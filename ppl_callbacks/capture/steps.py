@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from ppl_callbacks.capture import weights
 from ppl_callbacks.capture.choose import Choice
 from ppl_callbacks.capture.functions import is_worth_retrying
+from ppl_callbacks.capture.ids import FROM_THE_BATCH
 from ppl_callbacks.capture.lessons import Lessons
 from ppl_callbacks.capture.networks import Networks, fits_vocabulary
 from ppl_callbacks.capture.notes import Call, Step, batch_tensors, is_ids
 from ppl_callbacks.capture.observer import Observer
 from ppl_callbacks.capture.plan import Plan
-from ppl_callbacks.capture.recorder import FROM_THE_BATCH, Recorder
+from ppl_callbacks.capture.recorder import Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.capture.scores import Captured, Scores, Skipped, score
 from ppl_callbacks.capture.settle import Batch, settle

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ppl_callbacks.capture import ops
+from ppl_callbacks.capture.ids import LOOKUPS, lookup_of
 from ppl_callbacks.capture.logits import Logits
 from ppl_callbacks.capture.losses import loss_of
 from ppl_callbacks.capture.notes import Call, Lookup
-from ppl_callbacks.capture.recorder import LOOKUPS, lookup_of
 from ppl_callbacks.step_zero.evidence.rows_of_tables import untrained_rows
 from ppl_callbacks.step_zero.evidence.split import Profile, profile
 from ppl_callbacks.step_zero.probe.gradients import GraphEdge

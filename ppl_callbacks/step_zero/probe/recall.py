@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ppl_callbacks.capture import ops
-from ppl_callbacks.capture.recorder import LOOKUPS, lookup_of
+from ppl_callbacks.capture.ids import LOOKUPS, lookup_of
 from ppl_callbacks.capture.trail import weight_of
 from ppl_callbacks.step_zero.missing import Missing
 from ppl_callbacks.step_zero.probe.network import NetworkCall, copied
