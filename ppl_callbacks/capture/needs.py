@@ -10,6 +10,8 @@ from torch.autograd import Function
 
 from ppl_callbacks.upstream.torch import is_custom_op
 
+ALL_FUNCTIONS = frozenset({Function})
+
 
 @dataclass
 class Needs:
@@ -28,22 +30,25 @@ class Needs:
         # Replacing `F.linear` misses a head that is a product, or a `linear` imported by name.
         self.every_op |= self.saw_head and not saw_head
         self.saw_head |= saw_head
-        self.functions = self.saved_apply = frozenset({Function})
+        self.functions = self.saved_apply = ALL_FUNCTIONS
 
     def see_function(self, function: Any, by_saved_apply: bool) -> None:
-        """Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
+        """Watch it alone if that can be done, and else every Function.
 
-        So each is watched alone, unless it has its own `apply` or may be made anew for each call.
+        Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
         """
         if is_custom_op(function):
             self.every_op = True
-            return
-        if function in (self.saved_apply if by_saved_apply else self.functions):
-            return
+        elif function not in (self.saved_apply if by_saved_apply else self.functions):
+            is_alone = self.functions != ALL_FUNCTIONS and self._can_be_watched_alone(function)
+            self.functions = self.functions | {function} if is_alone else ALL_FUNCTIONS
+            if by_saved_apply:
+                self.saved_apply |= {function}
+            if self.saved_apply and not is_alone:
+                self.saved_apply = ALL_FUNCTIONS
+
+    def _can_be_watched_alone(self, function: type) -> bool:
+        """Not if it has an `apply` of its own, or may be made anew for each call."""
         parents = takewhile(lambda parent: parent is not Function, function.__mro__)
         has_own_apply = any("apply" in vars(x) and x not in self.functions for x in parents)
-        if has_own_apply or "<locals>" in function.__qualname__ or Function in self.functions:
-            function, self.functions = Function, frozenset()
-            by_saved_apply, self.saved_apply = by_saved_apply or bool(self.saved_apply), frozenset()
-        self.functions |= {function}
-        self.saved_apply |= {function} if by_saved_apply else set()
+        return not has_own_apply and "<locals>" not in function.__qualname__

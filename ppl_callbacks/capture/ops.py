@@ -10,7 +10,8 @@ from torch import Tensor
 from ppl_callbacks.upstream.dynamo import runs_while_tracing
 
 PROJECTIONS = {"linear", "matmul", "mm", "addmm", "einsum"}
-LOSSES = {"cross_entropy", "nll_loss", "cross_entropy_loss", "nll_loss_nd", "linear_cross_entropy"}
+LOSSES_ON_LOGITS = {"cross_entropy", "nll_loss", "cross_entropy_loss", "nll_loss_nd"}
+LOSSES = LOSSES_ON_LOGITS | {"linear_cross_entropy"}
 # Ops that keep every value and its order.
 RELABELS = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze",

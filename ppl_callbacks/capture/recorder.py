@@ -200,7 +200,7 @@ class Recorder:
             return func(*args, **kwargs)
         if name in ("reduce_ex", "deepcopy"):
             return without_tag(func, args, kwargs)
-        if is_observed := not compiling and self.observer is not None:
+        if is_observed := self._is_observed():
             args, kwargs = self.tell("before_op", name, args, kwargs) or (args, kwargs)
         if name in ops.LOSSES:
             return self.see_loss(func, name, args, kwargs)
@@ -388,8 +388,7 @@ class Recorder:
                 edge[0].register_prehook(partial(self._on_gradient, node, edge[1]))
                 result = result.detach().requires_grad_()  # so that it reads as trained on
         self.note(call)
-        if not compiling and self.observer is not None:
-            self.tell("on_call", call, logits, result)
+        self.tell("on_call", call, logits, result)
 
     def _node_for(self, result: Tensor, compiling: bool) -> Node:
         """Follow a loss's result by the tape, by its gradient, or both."""

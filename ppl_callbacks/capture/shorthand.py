@@ -22,10 +22,8 @@ type Jotting = tuple[Any, ...]  # `Lookup` or `Call`, and then its arguments
 
 def written_out(jotting: Jotting) -> Lookup | Call:
     note = jotting[0](*jotting[1:])
-    if (
-        isinstance(note, Call) and note.node is None
-    ):  # a scalar in evaluation, which nothing follows
-        note.node = Node(scalar=True)
+    if isinstance(note, Call) and note.node is None:
+        note.node = Node(scalar=True)  # of a scalar in evaluation, which nothing has followed
     return note
 
 

@@ -205,8 +205,7 @@ class Intervention(TorchFunctionMode):
     def _note(self, name: str, operands: list[Tensor], result: Any, readable: bool) -> None:
         question = self._question
         self._names.add(name)
-        takes_logits = name in ops.LOSSES and name != "linear_cross_entropy"
-        if readable and takes_logits and question.on_logits is not None:
+        if readable and name in ops.LOSSES_ON_LOGITS and question.on_logits is not None:
             question.on_logits(operands[0], True)
         if question.usage is not None:
             question.usage.see(name, operands, result)
