@@ -127,11 +127,11 @@ class Functions:
             return None
         given, could_be_head = fused.arguments(args), recorder.networks.could_be_head
         proof = self._proofs.get(key := fused.key_of(function, given))
-        is_proved = proof is not None and proof.reading.fits(given, could_be_head)
-        shapes = [] if is_proved else fused.readings(given, could_be_head)
-        if not (is_proved or shapes) or any(
-            [is_sharded(x) for x in given if isinstance(x, Tensor)]
-        ):
+        if proof is not None and not proof.reading.fits(given, could_be_head):
+            proof = None
+        shapes = [] if proof else fused.readings(given, could_be_head)
+        has_shards = any([is_sharded(x) for x in given if isinstance(x, Tensor)])
+        if has_shards or not (proof or shapes):
             return None
         wanted = recorder.wants(torch.is_grad_enabled())
         if wanted or recorder.may_recompute:

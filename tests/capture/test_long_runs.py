@@ -166,6 +166,24 @@ def test_a_proof_lapses_when_an_option_in_a_tensor_changes():
     assert (logged["train/tokens"], logged["train/nll"]) == (tokens, pytest.approx(nll))
 
 
+class EitherOrder(TokenLogProbs):
+    @staticmethod
+    def forward(ctx, logits, first, second):
+        targets = first if len(first) == len(logits) else second
+        return TokenLogProbs.forward(ctx, logits, targets)
+
+    backward = Scaled.backward
+
+
+def test_a_proof_does_not_cover_arguments_that_it_does_not_fit():
+    def step(module, batch):
+        module.truth(z := module.net(batch[0]), y := batch[1])
+        ids = [y.flatten(), y[0]][:: 1 if module.global_step < 12 else -1]
+        return -EitherOrder.apply(z.flatten(0, 1), *ids).mean()
+
+    exact_and_untouched(lambda: Module(step=step, batches=pairs(BATCHES)))
+
+
 def made_anew(z, y):
     class Local(TokenLogProbs):
         pass
