@@ -39,7 +39,7 @@ class Replay:
         if node not in self.values:
             if node.value is None:
                 raise Unfollowed
-            self.leaves[node] = node.value.clone().requires_grad_()
+            self.leaves[node] = widened(node.value).clone().requires_grad_()
             self.values[node] = self.leaves[node].clone()  # a leaf cannot be written over
         return self.values[node]
 
@@ -53,13 +53,17 @@ class Replay:
                 constant = value in self._detached and not all_detached
                 return self._value(value).detach() if constant else self._value(value)
             if isinstance(value, Tensor):
-                return value.clone() if op.in_place or value.is_inference() else value
-            return type(value)(map(real, value)) if type(value) in (list, tuple) else value
+                return widened(value.clone() if op.in_place or value.is_inference() else value)
+            if type(value) in (list, tuple):
+                return type(value)(map(real, value))
+            return torch.float32 if value is torch.float16 else value
 
         args, kwargs = real(op.args), {key: real(value) for key, value in op.kwargs.items()}
         shape = kwargs.pop("result_shape", None)
         if op.name in DETACHES:
             result = args[0]
+        elif op.name == "half":
+            result = args[0].to(torch.float32, copy=True)
         elif shape and isinstance(mask := args[-1], Tensor) and mask.dtype == torch.bool:
             result = _selected(args[0], mask, shape, op.name)
         else:
@@ -70,6 +74,11 @@ class Replay:
                 self.values[node] = value
                 if op.detaches or all_detached:
                     self._detached.add(node)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A replay has no float16, in which a small weight's gradient would round to 0."""
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
 def _selected(values: Tensor, mask: Tensor, shape: list[int], name: str) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_callbacks.capture.replay import Replay, Unfollowed, gradients_of
+from ppl_callbacks.capture.replay import Replay, Unfollowed, gradients_of, widened
 from ppl_callbacks.capture.tape import SCALAR_ARITHMETIC, SUMS, Node, Op, leading_to
 
 # Ops that `vmap` runs for many steps at once. It would loop over some others, and warn.
@@ -105,7 +105,7 @@ def _stacked(patterns: Sequence[Pattern]) -> dict[Node, Tensor | None]:
         return [values[node] for node in first.ends]
 
     values = zip(*(pattern.leaves.values() for pattern in patterns), strict=True)
-    leaves = [torch.stack(x).requires_grad_() for x in values]
+    leaves = [widened(torch.stack(x)).requires_grad_() for x in values]
     constants = [torch.stack(x) for x in zip(*(x.constants for x in patterns), strict=True)]
     gradients = _of_sum(torch.vmap(run)(leaves, constants), leaves)
     found: dict[Node, Tensor | None] = {}

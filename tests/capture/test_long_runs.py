@@ -229,6 +229,31 @@ def test_masks_differ_from_step_to_step(name):
     assert (replays.call_count < BATCHES / 2) == (name in STACKED)
 
 
+TO_FLOAT16 = {
+    "half": lambda x, keep: x.half() * keep,
+    "to": lambda x, keep: x.to(torch.float16) * keep.half(),
+    "type_as": lambda x, keep: x.type_as(keep := keep.half()) * keep,
+    "by name": lambda x, keep: (x * keep).sum(1, dtype=torch.float16),
+    "dot": lambda x, keep: x.half().flatten().dot(keep.half().flatten()),
+}
+
+
+@pytest.mark.parametrize("start", [0, 12])
+@pytest.mark.parametrize("name", TO_FLOAT16)
+def test_a_weight_too_small_for_float16_still_keeps_its_token(name, start):
+    evaluated = []
+
+    def loss(z, y):
+        losses = each(z, y)
+        evaluated.extend([y] * (not z.requires_grad))
+        if z.requires_grad or len(evaluated) < start:
+            return (losses * kept(y)).mean()
+        return TO_FLOAT16[name](losses, kept(y)).float().sum() / 1e9
+
+    module = module_with(loss, kept)
+    assert_exact(fit(module, *all_three()).last, module)
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_an_ordinary_loss_and_its_gradient_are_torchs_own(reduction):
     seen = []
