@@ -76,6 +76,7 @@ class Recorder:
         self.last = START
         self._roots: list[Node] = []
         self._tagged: list[weakref.ref[Tensor]] = []
+        self._in_numpy = tape.SharedWithNumPy()
         self._stray_gradients: dict[Node, Tensor] = {}
 
     # The step as a whole
@@ -111,6 +112,7 @@ class Recorder:
         self.paused, self.observer, self.outermost = True, None, None
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
+        self._in_numpy.clear()
 
     def mark_root(self, loss: Tensor) -> None:
         """Note that the step trains on this loss."""
@@ -222,7 +224,14 @@ class Recorder:
         if not is_compiling() and self.training and not self.surveying:
             return None  # from here on the real gradient tells
         nodes = [getattr(tensor, TAG) for tensor in followed]
-        return tape.begin(func, name, args, kwargs, operands, nodes, self.training)
+        op = tape.begin(func, name, args, kwargs, operands, nodes, self.training)
+        if is_compiling():
+            return op
+        if name in tape.SHARES_WITH_NUMPY:
+            self._in_numpy.add(followed[0])
+        elif self._in_numpy and op and not all(node.scalar for node in nodes):
+            op.function = None if self._in_numpy.were_written_over() else op.function
+        return op
 
     def _after(
         self, func: Any, name: str, args: Any, kwargs: Any, operands: Any, op: Any, result: Any
@@ -234,6 +243,8 @@ class Recorder:
                 self.note(op)
             for tensor, node in pairs:
                 self.tag(tensor, node)
+            if op.in_place and not is_compiling():
+                self._in_numpy.copy_again()
         elif name in LOOKUPS and (lookup := lookup_of(name, args, kwargs)) is not None:
             self._note_lookup(lookup, result)
         elif name in ops.PROJECTIONS:

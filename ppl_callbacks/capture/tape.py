@@ -42,7 +42,8 @@ REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
 STATISTICS = {
     "max", "min", "amax", "amin", "aminmax", "median", "quantile", "std", "var", "histc", "norm",
 }  # fmt: skip
-EXPORTS = ("numpy", "tolist", "array")
+SHARES_WITH_NUMPY = ("numpy", "array")
+EXPORTS = (*SHARES_WITH_NUMPY, "tolist")
 DETACHES = ("detach", "data")
 MAX_CONSTANT_CELLS = 1 << 24  # anything larger is not a mask of tokens
 
@@ -74,6 +75,20 @@ class Op:
     in_place: bool = False
     detaches: bool = False
     site: int | None = None  # of an op that makes a scalar from per-token values
+
+
+class SharedWithNumPy(list[tuple[Tensor, Tensor]]):
+    """Losses that NumPy could write over unseen, each with a copy. They are on the CPU."""
+
+    def add(self, losses: Tensor) -> None:
+        if losses.is_cpu and losses.ndim:
+            self.append((losses, losses.detach().clone()))
+
+    def were_written_over(self) -> bool:
+        return not all(x.allclose(copy, rtol=0, atol=0, equal_nan=True) for x, copy in self)
+
+    def copy_again(self) -> None:
+        self[:] = [(losses, losses.detach().clone()) for losses, _ in self]
 
 
 def begin(

@@ -254,6 +254,31 @@ def test_a_weight_too_small_for_float16_still_keeps_its_token(name, start):
     assert_exact(fit(module, *all_three()).last, module)
 
 
+@pytest.mark.parametrize("start", [0, 12])
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, lambda x: x.detach().numpy()])
+def test_losses_that_numpy_writes_over_get_no_figure(export, start):
+    evaluated = []
+
+    def loss(z, y):
+        losses = each(z, y).cpu()
+        evaluated.extend([y] * (not z.requires_grad))
+        if len(evaluated) > start and not z.requires_grad:
+            export(losses)[~kept(y).cpu().numpy()] = 0
+        return losses.sum()
+
+    with says("unclear which of its per-token losses"):
+        assert "val/nll" not in fit(module_with(loss), *all_three()).last
+
+
+def test_losses_that_numpy_only_reads_keep_their_figure():
+    def loss(z, y):
+        losses = each(z, y).cpu()
+        np.median(losses.detach().numpy())
+        return losses.mul_(kept(y).cpu()).sum()
+
+    exact_and_untouched(lambda: module_with(loss, kept))
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_an_ordinary_loss_and_its_gradient_are_torchs_own(reduction):
     seen = []
