@@ -272,10 +272,10 @@ class LightningCallback(Feature, Callback):
             self._host.run.prepare_checkpoint(all_ranks_are_here=False)  # one may be saved next
         self.teardown()
 
-    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+    def _tell(self, event: Callable[[LightningHost], None]) -> None:
         if self._host:
             with self._host.run.guard:
-                event(self._host, *args)
+                event(self._host)
 
     def on_sanity_check_end(self, *_: Any) -> None:
         if self._host:
@@ -289,7 +289,9 @@ class LightningCallback(Feature, Callback):
             self._host.run.before_update()
 
     def on_train_batch_end(self, _: Any, __: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._tell(LightningHost.end_step, batch, batch_idx)
+        if self._host:
+            with self._host.run.guard:
+                self._host.end_step(batch, batch_idx)
 
     def on_train_end(self, *_: Any) -> None:
         self._tell(LightningHost.end_training)
