@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 import traceback
+from collections import defaultdict
 from functools import partial
 
 import common
@@ -83,11 +84,13 @@ class Clock(pl.Callback):
     """Times whole logging periods after the first, and waits for the device only between them."""
 
     def __init__(self):
-        self.marks = []
+        self.marks = {"training": [], "validation": []}
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if index and index % PERIOD == 0:
-            self.marks.append(now())
+            self.marks["training" if trainer.training else "validation"].append(now())
+
+    on_validation_batch_start = on_train_batch_start
 
 
 class Block(nn.Module):
@@ -107,17 +110,21 @@ def step_overhead(model, device):
     layers, width, classes, rows, length = MODELS[model] if device == "cuda" else (1, 8, 99, 2, 8)
     net = Net(nn.Sequential(*(Block(width) for _ in range(layers))), classes, width)
     ids = torch.randint(classes, (4 * PERIOD + 2, rows, length + 1))
-    batches = [(x[:, :-1], x[:, 1:]) for x in ids]  # `Module` trains on the first half
-    options = {"precision": "bf16-mixed", "accelerator": device, "limit_val_batches": 0}
-    seconds = {False: [], True: []}
+    batches = [(x[:, :-1], x[:, 1:]) for x in ids]  # `Module` validates on the second half
+    options = {"precision": "bf16-mixed", "accelerator": device, "num_sanity_val_steps": 0}
+    seconds = defaultdict(list)
     for ours in (False, True, True, False) * (2 if device == "cuda" else 1):
         module, clock = Module(net, batches=batches, lr=1e-5), Clock()
         module.step = lambda module, batch: cross_entropy(module.net(batch[0]), batch[1])
         fit(module, clock, *all_three() * ours, devices=1, **options)
-        seconds[ours].append((clock.marks[1] - clock.marks[0]) / PERIOD)
-    low, middle, high = (x - 1 for x in quartiles(seconds[True], seconds[False]))
-    bare_ms = statistics.median(seconds[False]) * 1e3
-    return f"{middle:+.1%} ({low:+.1%} to {high:+.1%}) of {bare_ms:.1f} ms"
+        for stage, (start, end) in clock.marks.items():
+            seconds[stage, ours].append((end - start) / PERIOD)
+    return "; ".join(f"{x} {added(seconds[x, True], seconds[x, False])}" for x in clock.marks)
+
+
+def added(seconds, bare):
+    low, middle, high = (x - 1 for x in quartiles(seconds, bare))
+    return f"{middle:+.1%} ({low:+.1%} to {high:+.1%}) of {statistics.median(bare) * 1e3:.1f} ms"
 
 
 def uncounted_syncs(device):
