@@ -82,11 +82,18 @@ def score(steps: Sequence[Captured]) -> tuple[list[Scores], list[Verdicts]]:
     """A refused step's rows are there too, with nothing scored."""
     alike: dict[Hashable, list[Captured]] = {}
     for one in steps:
-        calls = [(x.targets.shape, x.nats.shape, x.refusal, x.must_score_all) for x in one.calls]
         ids = [x if x is None else x.shape for pair in one.references for x in pair]
-        alike.setdefault((one.plan, *calls, *ids), []).append(one)
+        alike.setdefault((one.plan, *map(_form_of, one.calls), *ids), []).append(one)
     stacks = [Stack(group) for group in alike.values()]
     return [found for stack in stacks for found in stack.scores], [s.verdicts for s in stacks]
+
+
+def _form_of(call: Call) -> Hashable:
+    """What must be equal in the calls of a `Stack`, beyond their signature."""
+    node = call.node
+    result = node and (node.value if node.gradient is None else node.gradient)
+    shapes = (call.targets.shape, call.nats.shape, None if result is None else result.shape)
+    return shapes, call.cells, call.reduction, call.lag, call.refusal, call.must_score_all
 
 
 def joined(many: Sequence[Scores]) -> Iterator[Scores]:

@@ -41,8 +41,8 @@ def outline_of(note: Any) -> Hashable:
     if type(note) is Op:
         return note.name, note.site
     if type(note) is Call:
-        is_untrained = note.node and note.node.gradient is None
-        return note.site, note.classes, note.cells, note.pick is None, note.sign, is_untrained
+        result = note.node and (note.node.scalar, note.node.gradient is None)
+        return note.site, note.classes, note.cells, note.pick is None, note.sign, result
     if type(note) is Lookup:
         return id(note.table), note.size, note.ids.shape, note.by_embedding
     return None

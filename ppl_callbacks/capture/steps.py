@@ -311,6 +311,7 @@ def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:
             if x.by_embedding
         }
         found += [frozenset(tables), call.site, call.classes, call.pick is None, call.sign]
+        found.append(call.node and call.node.scalar)
     if not step.training:
         found += [(op.name, op.site) for op in step.tape]
     return tuple(found)

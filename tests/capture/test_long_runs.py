@@ -1,5 +1,6 @@
 """Steps that take a plan unread, or are replayed together, score as if each were read alone."""
 
+import itertools
 import warnings
 from unittest import mock
 
@@ -164,6 +165,44 @@ def test_a_proof_lapses_when_an_option_in_a_tensor_changes():
         logged = fit(module, *all_three(), limit_val_batches=0).last
     nll, tokens = module.expected("train", slice(12))
     assert (logged["train/tokens"], logged["train/nll"]) == (tokens, pytest.approx(nll))
+
+
+class Reduced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, targets, reduction):
+        with torch._C.DisableTorchFunction(), torch.enable_grad():
+            ctx.logits = logits.detach().requires_grad_()
+            ctx.loss = F.cross_entropy(ctx.logits, targets, reduction=reduction)
+        return ctx.loss.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return *torch.autograd.grad(ctx.loss, ctx.logits, gradient), None, None
+
+
+REDUCING = {
+    "ordinary": lambda z, y, reduction: F.cross_entropy(z, y, reduction=reduction),
+    "smoothed": lambda z, y, reduction: F.cross_entropy(
+        z, y, None, None, -100, None, reduction, 0.1
+    ),
+    "fused": Reduced.apply,
+}
+
+
+@pytest.mark.parametrize("reductions", [("mean", "sum"), ("sum", "none", "mean")])
+@pytest.mark.parametrize("name", REDUCING)
+def test_one_line_may_change_its_reduction_from_step_to_step(name, reductions):
+    def step(module, batch):
+        z, y = module.net(batch[0]), batch[1].masked_fill(~kept(batch[1]), -100)
+        module.truth(z, y)
+        return REDUCING[name](z.flatten(0, 1), y.flatten(), next(module.reductions)).sum()
+
+    def build():
+        module = Module(step=step, batches=pairs(BATCHES))
+        module.reductions = itertools.cycle(reductions)
+        return module
+
+    exact_and_untouched(build)
 
 
 class EitherOrder(TokenLogProbs):
