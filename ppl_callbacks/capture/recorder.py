@@ -114,6 +114,11 @@ class Recorder:
         self.trains_earlier_steps = False
         self._in_numpy.clear()
 
+    def drop_stray_gradients(self) -> None:
+        """A backward pass is coming, so what `autograd.grad` gave was not for training."""
+        while self._stray_gradients and not self.ran_backward:
+            self._stray_gradients.popitem()[0].gradient = None
+
     def mark_root(self, loss: Tensor) -> None:
         """Note that the step trains on this loss."""
         if isinstance(node := tag_of(loss), Node):

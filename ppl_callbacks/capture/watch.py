@@ -318,6 +318,7 @@ class Watch:
     def backward(self, original: Callable, tensors: Any, args: Any, kwargs: Any) -> Any:
         """Run a backward pass. A loss in a reentrant checkpoint gets its gradient only in there."""
         recorder = self.recorder
+        recorder.drop_stray_gradients()
         if recorder.follow is None:  # else training's losses have no tags, and nobody observes
             losses = [x for x in ops.results_of(tensors) if isinstance(x, Tensor)]
             for loss in losses:

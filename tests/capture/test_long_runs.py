@@ -108,6 +108,28 @@ def test_a_call_that_stops_being_trained_on_stops_counting():
     assert_exact(fit(module, *all_three(), limit_val_batches=0).last, module, ["train"])
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_gradient_that_is_only_logged_weighs_nothing(is_first):
+    class Logs(Module):
+        def log_gradient(self):
+            torch.autograd.grad(self.losses.mean(), self.net.head.weight, retain_graph=True)
+
+        def backward(self, loss):
+            loss.backward(retain_graph=True)
+            if not is_first:
+                self.log_gradient()
+
+    def step(module, batch):
+        z, y = module.net(batch[0]), batch[1]
+        module.truth(z, y.masked_fill(~kept(y), -100))
+        module.losses = each(z, y)
+        if is_first and module.training:
+            module.log_gradient()
+        return (module.losses * kept(y)).mean()
+
+    exact_and_untouched(lambda: Logs(step=step, batches=pairs(BATCHES)))
+
+
 def test_a_sign_that_turns_late_is_refused():
     def step(module, batch):
         loss = cross_entropy(module.net(batch[0]), batch[1])
