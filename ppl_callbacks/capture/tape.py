@@ -42,7 +42,7 @@ REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
 STATISTICS = {
     "max", "min", "amax", "amin", "aminmax", "median", "quantile", "std", "var", "histc", "norm",
 }  # fmt: skip
-SHARES_WITH_NUMPY = ("numpy", "array")
+SHARES_WITH_NUMPY = ("numpy", "array", "dlpack")
 EXPORTS = (*SHARES_WITH_NUMPY, "tolist")
 DETACHES = ("detach", "data")
 MAX_CONSTANT_CELLS = 1 << 24  # anything larger is not a mask of tokens

@@ -316,7 +316,9 @@ def test_a_weight_too_small_for_float16_still_keeps_its_token(name, start):
 
 
 @pytest.mark.parametrize("start", [0, 12])
-@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, lambda x: x.detach().numpy()])
+@pytest.mark.parametrize(
+    "export", [torch.Tensor.numpy, np.asarray, np.from_dlpack, lambda x: x.detach().numpy()]
+)
 def test_losses_that_numpy_writes_over_get_no_figure(export, start):
     evaluated = []
 
