@@ -90,9 +90,8 @@ def score(steps: Sequence[Captured]) -> tuple[list[Scores], list[Verdicts]]:
 
 def _form_of(call: Call) -> Hashable:
     """What must be equal in the calls of a `Stack`, beyond their signature."""
-    node = call.node
-    result = node and (node.value if node.gradient is None else node.gradient)
-    shapes = (call.targets.shape, call.nats.shape, None if result is None else result.shape)
+    results = (call.node.value, call.node.gradient) if call.node else ()
+    shapes = tuple([x.shape for x in (call.targets, call.nats, *results) if x is not None])
     return shapes, call.cells, call.reduction, call.lag, call.refusal, call.must_score_all
 
 
