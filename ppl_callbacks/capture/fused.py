@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
+from enum import Enum
 from itertools import product
 from typing import Any
 
@@ -26,6 +27,7 @@ FLOAT32_ERROR = 1e-5  # of the loss: what a float32 softmax over a large vocabul
 MAX_PROVED_ERROR = 1e-3  # nats. The usual z-loss adds ten times as much
 # A result is proved only if label smoothing by twice this share would have shown.
 SMOOTHING_SHOWS, SMOOTHING_SHOWS_IN_HALF = 0.005, 0.03
+MAX_INT_OPTION = 2  # a flag or a reduction. A larger integer may be a count, which varies
 MAX_OPTIONS = 3  # numbers among the arguments that are tried as a cap, a scale or a z-loss
 
 
@@ -98,9 +100,16 @@ def arguments(args: Any) -> list[Any]:
 
 
 def key_of(function: type, given: list[Any]) -> Hashable:
-    """What a proof holds for. Integers are left out, since counts of tokens vary."""
-    kinds = [x.ndim if isinstance(x, Tensor) else "int" if type(x) is int else x for x in given]
-    return function, *[x for x in kinds if x is None or isinstance(x, (int, float, str))]
+    """What a proof holds for: the Function, its options, and its tensors' numbers of axes."""
+    key: list[Any] = [function]
+    for x in given:
+        if isinstance(x, Tensor):
+            key.append(x.ndim)
+        elif type(x) is int and x > MAX_INT_OPTION:
+            key.append(int)
+        elif x is None or isinstance(x, (int, float, str, Enum)):
+            key.append(x)
+    return tuple(key)
 
 
 def readings(given: list[Any], could_be_head: Callable[[int], bool]) -> list[Reading]:

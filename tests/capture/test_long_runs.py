@@ -1,5 +1,6 @@
 """Steps that take a plan unread, or are replayed together, score as if each were read alone."""
 
+import enum
 import itertools
 import warnings
 from unittest import mock
@@ -189,12 +190,16 @@ def test_a_proof_lapses_when_an_option_in_a_tensor_changes():
     assert (logged["train/tokens"], logged["train/nll"]) == (tokens, pytest.approx(nll))
 
 
+Reduction = enum.Enum("Reduction", "none mean sum", start=0)
+
+
 class Reduced(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits, targets, reduction):
+        reduction = Reduction[reduction] if isinstance(reduction, str) else Reduction(reduction)
         with torch._C.DisableTorchFunction(), torch.enable_grad():
             ctx.logits = logits.detach().requires_grad_()
-            ctx.loss = F.cross_entropy(ctx.logits, targets, reduction=reduction)
+            ctx.loss = F.cross_entropy(ctx.logits, targets, reduction=reduction.name)
         return ctx.loss.detach()
 
     @staticmethod
@@ -208,6 +213,8 @@ REDUCING = {
         z, y, None, None, -100, None, reduction, 0.1
     ),
     "fused": Reduced.apply,
+    "fused, by an enum": lambda z, y, name: Reduced.apply(z, y, Reduction[name]),
+    "fused, by a number": lambda z, y, name: Reduced.apply(z, y, Reduction[name].value),
 }
 
 
