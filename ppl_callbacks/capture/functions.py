@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from ppl_callbacks.capture import fused, ops
+from ppl_callbacks.capture import arguments, fused, ops
 from ppl_callbacks.capture.fused import Proof, Reference
 from ppl_callbacks.capture.notes import Call, Link
 from ppl_callbacks.capture.recorder import Recorder
@@ -125,8 +125,8 @@ class Functions:
         recorder = self._recorder
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
-        given, could_be_head = fused.arguments(args), recorder.networks.could_be_head
-        proof = self._proofs.get(key := fused.key_of(function, given))
+        given, could_be_head = arguments.flattened(args), recorder.networks.could_be_head
+        proof = self._proofs.get(key := arguments.key_of(function, given))
         if proof is not None and not proof.reading.fits(given, could_be_head):
             proof = None
         shapes = [] if proof else fused.readings(given, could_be_head)

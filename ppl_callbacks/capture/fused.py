@@ -7,9 +7,8 @@ From then on the Function's own result is used, at no cost.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, is_dataclass, replace
-from enum import Enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -27,13 +26,12 @@ FLOAT32_ERROR = 1e-5  # of the loss: what a float32 softmax over a large vocabul
 MAX_PROVED_ERROR = 1e-3  # nats. The usual z-loss adds ten times as much
 # A result is proved only if label smoothing by twice this share would have shown.
 SMOOTHING_SHOWS, SMOOTHING_SHOWS_IN_HALF = 0.005, 0.03
-MAX_INT_OPTION = 2  # a flag or a reduction. A larger integer may be a count, which varies
 MAX_OPTIONS = 3  # numbers among the arguments that are tried as a cap, a scale or a z-loss
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Which arguments are what. Each is an index into `arguments`."""
+    """Which arguments are what. Each is an index into `arguments.flattened`."""
 
     targets: int
     values: int
@@ -87,29 +85,6 @@ class Proof:
     def may_lapse(self) -> bool:
         """Whether a later batch can show, on the device, that it no longer holds."""
         return bool(self.scalars) or not self.met_ignored
-
-
-def arguments(args: Any) -> list[Any]:
-    """A Function's arguments, with the fields of any dataclass among them."""
-    others = [arg for arg in args if not isinstance(arg, Tensor)]
-    if not (records := [arg for arg in others if is_dataclass(arg) and hasattr(arg, "__dict__")]):
-        return [*args]
-    fields = [value for record in records for value in vars(record).values()]
-    # torch puts a custom op's keyword-only arguments in a dictionary in such a field.
-    return [*args, *fields, *(x for field in fields if type(field) is dict for x in field.values())]
-
-
-def key_of(function: type, given: list[Any]) -> Hashable:
-    """What a proof holds for: the Function, its options, and its tensors' numbers of axes."""
-    key: list[Any] = [function]
-    for x in given:
-        if isinstance(x, Tensor):
-            key.append(x.ndim)
-        elif type(x) is int and x > MAX_INT_OPTION:
-            key.append(int)
-        elif x is None or isinstance(x, (int, float, str, Enum)):
-            key.append(x)
-    return tuple(key)
 
 
 def readings(given: list[Any], could_be_head: Callable[[int], bool]) -> list[Reading]:
