@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ppl_callbacks.capture import arguments, fused, ops
 from ppl_callbacks.capture.fused import Proof, Reference
-from ppl_callbacks.capture.notes import Call, Link
+from ppl_callbacks.capture.notes import Call, Link, is_ids
 from ppl_callbacks.capture.recorder import Recorder
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.tensors import is_sharded
@@ -33,17 +33,30 @@ def is_worth_retrying(failures: int) -> bool:
     return failures < 8 or failures & (failures - 1) == 0
 
 
+class Key(NamedTuple):
+    """Training and evaluation are proved apart: an option that no argument shows may differ."""
+
+    training: bool
+    options: Hashable
+
+    @property
+    def in_other_stage(self) -> Key:
+        return Key(not self.training, self.options)
+
+
 @dataclass
 class Attempt:
     """What is prepared before a Function that could be a loss runs."""
 
-    key: Hashable
+    key: Key
     given: list[Any]
     notes_before: Link
     context: Any  # its `ctx`, if it was caught in `forward` and not in `apply`
     proof: Proof | None = None
     targets: Tensor | None = None
     nats: Tensor | None = None
+    names: list[str] = field(default_factory=list)  # of what is `given`
+    known: Proof | None = None  # from the other stage
     references: list[Reference] | None = None
 
     def edge(self, output: int) -> tuple[Any, int] | None:
@@ -61,16 +74,14 @@ def _without_grad(run: Callable, *args: Any) -> Any:
 class Functions:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._proofs: dict[Hashable, Proof] = {}
-        self._failures = Counter[Hashable]()
+        self._proofs: dict[Key, Proof] = {}
+        self._wary = False  # a proof has lapsed
+        self._failures = Counter[Key]()
         self._expected: type | None = None  # its `apply` was seen, and its context comes next
 
     def doubt(self) -> None:
-        """From now on prove again at each call whatever may lapse."""
-        self._proofs = {key: proof for key, proof in self._proofs.items() if not proof.may_lapse}
-        self._wary = True
-
-    _wary = False
+        """Prove all again, and from now on at each call whatever may lapse."""
+        self._proofs, self._wary = {}, True
 
     def apply(self, function: type, apply: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs:  # torch puts them in order, and then `forward` below sees them
@@ -125,11 +136,12 @@ class Functions:
         recorder = self._recorder
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
-        given, could_be_head = arguments.flattened(args), recorder.networks.could_be_head
-        proof = self._proofs.get(key := arguments.key_of(function, given))
-        if proof is not None and not proof.reading.fits(given, could_be_head):
-            proof = None
-        shapes = [] if proof else fused.readings(given, could_be_head)
+        given = arguments.flattened(args)
+        if not any([isinstance(x, Tensor) and is_ids(x) for x in given]):
+            return None
+        key = Key(recorder.training, arguments.key_of(function, given))
+        proof = self._proof_for(key, given)
+        shapes = [] if proof else fused.readings(given, recorder.networks.could_be_head)
         has_shards = any([is_sharded(x) for x in given if isinstance(x, Tensor)])
         if has_shards or not (proof or shapes):
             return None
@@ -145,22 +157,31 @@ class Functions:
                 with without_dispatch_modes():
                     attempt.nats = proof.reading.logits(given).nats(attempt.targets)
         elif is_worth_retrying(self._failures[attempt.key]):
+            attempt.names = arguments.names_of(function, args)
+            known = attempt.known = self._proof_for(key.in_other_stage, given)
+            shapes += [known.reading] if known and known.reading.ignore_index >= 0 else []
             with without_dispatch_modes():
-                attempt.references = fused.references(function, given, shapes)
+                attempt.references = fused.references(attempt.names, given, shapes)
         if recorder.observer is not None:
             pairs = [(x.reading, x.targets) for x in attempt.references or ()]
-            pairs += (
-                [(proof.reading, attempt.targets)] if proof and attempt.targets is not None else []
-            )
+            if proof and attempt.targets is not None:
+                pairs.append((proof.reading, attempt.targets))
             exposed = [(way.logits(given), ids) for way, ids in pairs if way.weight is None]
             recorder.tell("before_function", exposed)
         return attempt
+
+    def _proof_for(self, key: Key, given: list[Any]) -> Proof | None:
+        proof, could_be_head = self._proofs.get(key), self._recorder.networks.could_be_head
+        return proof if proof and proof.reading.fits(given, could_be_head) else None
 
     def _conclude(self, attempt: Attempt, results: list[Any]) -> None:
         recorder, given, proof = self._recorder, attempt.given, attempt.proof
         targets, nats = attempt.targets, attempt.nats
         if proof is None:
-            proved = attempt.references and fused.prove(given, results, attempt.references)
+            references = attempt.references
+            proved = references and fused.prove(
+                attempt.names, given, results, references, attempt.known
+            )
             if not proved:
                 return self._refuse(attempt, results)
             proof, targets = proved[0], proved[1].targets
@@ -169,6 +190,8 @@ class Functions:
             if proof.settled and not (proof.may_lapse and self._wary):
                 self._proofs = {} if len(self._proofs) >= MAX_PROOFS else self._proofs
                 self._proofs[attempt.key] = proof
+                if attempt.known and attempt.known.may_lapse and not proof.may_lapse:
+                    self._proofs.pop(attempt.key.in_other_stage, None)  # to learn from this one
             recorder.last = attempt.notes_before  # any loss call inside it is the same loss
         assert targets is not None
         call = fused.read(proof, given, results, targets, nats)

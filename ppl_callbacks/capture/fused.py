@@ -7,7 +7,7 @@ From then on the Function's own result is used, at no cost.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ppl_callbacks.capture import arguments
 from ppl_callbacks.capture.logits import Logits, Squash, flat_targets
 from ppl_callbacks.capture.notes import Call, is_ids
 from ppl_callbacks.capture.refusals import Refusal
 from ppl_callbacks.totals import IGNORE_INDEX
-from ppl_callbacks.upstream.torch import argument_names
 
 FLOAT32_ERROR = 1e-5  # of the loss: what a float32 softmax over a large vocabulary can lose
 MAX_PROVED_ERROR = 1e-3  # nats. The usual z-loss adds ten times as much
@@ -53,6 +53,9 @@ class Reading:
         targets, values = given[self.targets], given[self.values]
         if not (isinstance(targets, Tensor) and isinstance(values, Tensor) and is_ids(targets)):
             return False
+        ignored = self.ignore_index
+        if ignored != IGNORE_INDEX and ignored not in [x for x in given if type(x) is int]:
+            return False
         cells = targets.numel()
         return 0 < cells == values.shape[:-1].numel() and could_be_head(self.logits(given).classes)
 
@@ -80,11 +83,16 @@ class Proof:
     settled: bool = False
     met_ignored: bool = False  # else a mean could be over all positions, for all we know
     scalars: tuple[tuple[int, float], ...] = ()  # options given as tensors: each place and value
+    unmet_ids: frozenset[int] = frozenset()  # arguments that may be ignored, once a target is one
+
+    @property
+    def form(self) -> Hashable:
+        return self.reading, self.output, self.reduction, self.sign, self.divisor, self.lag
 
     @property
     def may_lapse(self) -> bool:
         """Whether a later batch can show, on the device, that it no longer holds."""
-        return bool(self.scalars) or not self.met_ignored
+        return bool(self.scalars or self.unmet_ids) or not self.met_ignored
 
 
 def readings(given: list[Any], could_be_head: Callable[[int], bool]) -> list[Reading]:
@@ -120,12 +128,12 @@ class Reference:
     noise: float  # how far rounding in the head's product can move one token's NLL
 
 
-def references(function: Any, given: list[Any], shapes: list[Reading]) -> list[Reference]:
+def references(names: list[str], given: list[Any], shapes: list[Reading]) -> list[Reference]:
     """Compute the NLL under every reading. It must come first: some kernels overwrite logits."""
     found = []
     for shape in shapes:
         logits = shape.logits(given)
-        ways = [(way, way.flat_targets(given)) for way in _target_readings(function, shape, given)]
+        ways = [(way, way.flat_targets(given)) for way in _target_readings(names, shape, given)]
         ways = [(way, ids) for way, ids in ways if _in_range(ids, logits.classes)]
         squashes = _squashes(given) if ways else []
         columns: dict[Squash, list[Tensor]] = {squash: [] for squash in squashes}
@@ -151,17 +159,15 @@ def _in_range(ids: Tensor, classes: int) -> bool:
     return bool(((ids == IGNORE_INDEX) | ((ids >= 0) & (ids < classes))).all())
 
 
-def _target_readings(function: Any, shape: Reading, given: list[Any]) -> Iterator[Reading]:
+def _target_readings(names: list[str], shape: Reading, given: list[Any]) -> Iterator[Reading]:
     targets = given[shape.targets]
-    names = argument_names(function)
-    named = [x for name, x in zip(names, given, strict=False) if "ignore" in name or "pad" in name]
     # Flags and sizes are integers too, so an unnamed one is tried only if it is among the targets.
     present = {x for x in given if type(x) is int and bool((targets == x).any())}
-    ignored = [x for x in named if type(x) is int] or sorted(present)[:MAX_OPTIONS]
+    ignored = arguments.named_ignore_ids(names, given) or sorted(present)[:MAX_OPTIONS]
     sizes = [
         i for i, x in enumerate(given) if isinstance(x, torch.Size) and x.numel() == targets.numel()
     ]
-    for ignore_index in dict.fromkeys([*ignored, IGNORE_INDEX]):
+    for ignore_index in dict.fromkeys([*ignored, shape.ignore_index]):
         yield replace(shape, ignore_index=ignore_index)
         yield replace(shape, ignore_index=ignore_index, shift=True, shape=next(iter(sizes), None))
 
@@ -184,9 +190,16 @@ def _squashes(given: list[Any]) -> list[Squash]:
 
 
 def prove(
-    given: list[Any], results: list[Any], candidates: list[Reference]
+    names: list[str],
+    given: list[Any],
+    results: list[Any],
+    candidates: list[Reference],
+    known: Proof | None,
 ) -> tuple[Proof, Reference] | None:
-    """The reading that the results match best, if they match any."""
+    """The reading that the results match best, if they match any.
+
+    What is `known` of the same call in the other stage settles what this batch cannot show.
+    """
     outputs = {
         i: x.detach().cpu()
         for i, x in enumerate(results)
@@ -200,13 +213,23 @@ def prove(
     if not matches:
         return None
     least = min(error for error, _, _ in matches)
-    _, proof, reference = next(x for x in matches if x[0] <= 2 * least + FLOAT32_ERROR / 10)
-    scalars = [
-        (i, x.item())
-        for i, x in enumerate(given)
-        if isinstance(x, Tensor) and x.numel() == 1 and x.is_floating_point() and i != proof.divisor
-    ]
-    return replace(proof, scalars=tuple(scalars)), reference
+    best = [(proof, x) for error, proof, x in matches if error <= 2 * least + FLOAT32_ERROR / 10]
+    alike = [pair for pair in best if known and pair[0].form == known.form]
+    proof, reference = (alike or best)[0]
+    scalars = arguments.tensor_options(given, proof.divisor)
+    unmet_ids = _unmet_ids(proof, names, given, reference.targets)
+    if known and alike:
+        proof = replace(proof, met_ignored=proof.met_ignored or known.met_ignored)
+        unmet_ids &= known.unmet_ids
+    return replace(proof, scalars=scalars, unmet_ids=unmet_ids), reference
+
+
+def _unmet_ids(proof: Proof, names: list[str], given: list[Any], targets: Tensor) -> frozenset[int]:
+    if proof.reading.ignore_index != IGNORE_INDEX:
+        return frozenset()
+    classes, ids = proof.reading.logits(given).classes, arguments.possible_ignore_ids(names, given)
+    in_range = (x for i, x in ids.items() if i != proof.divisor and 0 <= x < classes)
+    return frozenset(x for x in in_range if not (targets == x).any())
 
 
 def _matches(
@@ -319,8 +342,9 @@ def read(
             values = values - results[proof.z_output].detach()
         nats, reduction = _as_nats(proof, given, values), proof.reduction
         call.must_score_all = not proof.met_ignored
-    if proof.scalars:
+    if proof.scalars or proof.unmet_ids:
         changed = [(given[i] != value).any().to(targets.device) for i, value in proof.scalars]
+        changed += [(targets == unmet).any() for unmet in proof.unmet_ids]
         call.refusal, call.only_if = Refusal.CHANGED, torch.stack(changed).any()
     if _is_short(proof, given, output):
         rows = (*output.shape[:-1], -1)

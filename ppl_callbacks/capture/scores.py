@@ -19,6 +19,7 @@ from ppl_callbacks.capture.replay import Unfollowed
 from ppl_callbacks.totals import IGNORE_INDEX
 
 SAME_NATS = 1e-5  # two calls on the same logits agree to this
+LEAST_NLL = -0.01  # a mean below this is no NLL, however it was rounded
 
 
 @dataclass(slots=True)
@@ -186,6 +187,7 @@ class Stack:
         scored = targets >= 0
         if call.reduction != "none":
             nats = (nats if call.reduction == "mean" else nats / scored.sum(1))[:, None]
+            self._refuse(Refusal.CHANGED, (scored & (nats < LEAST_NLL)).any(1))
         if call.must_score_all:
             self._refuse(Refusal.CHANGED, ~scored.all(1))
         if call.refusal is not None:

@@ -46,7 +46,8 @@ def argument_names(function: Any) -> list[str]:
     if is_custom_op(function):
         overload = getattr(function, "default", function)
         return [x.name for x in overload._schema.arguments] if hasattr(overload, "_schema") else []
-    return [name for name in inspect.signature(function.forward).parameters if name != "ctx"]
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    return [*inspect.signature(function.forward).parameters][int(takes_context) :]
 
 
 def in_backward() -> bool:
