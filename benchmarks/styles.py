@@ -57,6 +57,7 @@ ON_LOGITS = {
     "a mask after the loss": masked_after,
     "log_softmax and gather": lambda z, y: -z.log_softmax(1).gather(1, y[:, None]).mean(),
     "record_logits": recorded,
+    "beside a teacher": F.cross_entropy,
 }
 ON_HIDDEN_STATES = {
     "a fused Function": FusedHead.apply,
@@ -88,6 +89,9 @@ def loss_of(net, batch, style, also=None):
     if style in ON_HIDDEN_STATES:
         hidden = net.base_model(ids[:, :-1]).last_hidden_state.flatten(0, 1)
         return ON_HIDDEN_STATES[style](hidden, net.lm_head.weight, ids[:, 1:].flatten())
+    if style == "beside a teacher":  # whose rows are never scored, so that more is watched
+        with torch.no_grad():
+            net(ids[:, :-1])
     logits = net(ids[:, :-1]).logits
     if also:
         also(logits.detach(), ids[:, 1:])
