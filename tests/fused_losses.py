@@ -19,6 +19,24 @@ class TokenLogProbs(torch.autograd.Function):
         return ctx.saved_tensors[0] * gradient[:, None], None
 
 
+def kernel(loss):
+    """A Function that takes logits, targets and one option, and hides how `loss` uses them."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, targets, option):
+            with torch._C.DisableTorchFunction(), torch.enable_grad():
+                ctx.logits = logits.detach().requires_grad_()
+                ctx.loss = loss(ctx.logits, targets, option)
+            return ctx.loss.detach()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return *torch.autograd.grad(ctx.loss, ctx.logits, gradient), None, None
+
+    return Kernel.apply
+
+
 class HeadAndLoss(torch.autograd.Function):
     """Takes hidden states and the head, and makes its gradients in the forward pass."""
 

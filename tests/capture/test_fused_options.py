@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from fused_losses import kernel
 from kit import Module, V, exact_and_untouched, fit, pairs, says
 
 from ppl_callbacks import PerplexityMonitor
@@ -13,24 +14,6 @@ from ppl_callbacks.capture import fused
 from ppl_callbacks.upstream.torch import argument_names
 
 BATCHES, LATE, PAD = 40, 12, 3  # half of the batches train
-
-
-def kernel(loss):
-    """A Function that takes logits, targets and one option, and hides how `loss` uses them."""
-
-    class Kernel(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, logits, targets, option):
-            with torch._C.DisableTorchFunction(), torch.enable_grad():
-                ctx.logits = logits.detach().requires_grad_()
-                ctx.loss = loss(ctx.logits, targets, option)
-            return ctx.loss.detach()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return *torch.autograd.grad(ctx.loss, ctx.logits, gradient), None, None
-
-    return Kernel.apply
 
 
 def module_with(apply, option, ignored=-100):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fused_losses import TokenLogProbs
+from fused_losses import TokenLogProbs, kernel
 from kit import (
     Module,
     Net,
@@ -193,28 +193,20 @@ def test_a_proof_lapses_when_an_option_in_a_tensor_changes():
 Reduction = enum.Enum("Reduction", "none mean sum", start=0)
 
 
-class Reduced(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits, targets, reduction):
-        reduction = Reduction[reduction] if isinstance(reduction, str) else Reduction(reduction)
-        with torch._C.DisableTorchFunction(), torch.enable_grad():
-            ctx.logits = logits.detach().requires_grad_()
-            ctx.loss = F.cross_entropy(ctx.logits, targets, reduction=reduction.name)
-        return ctx.loss.detach()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return *torch.autograd.grad(ctx.loss, ctx.logits, gradient), None, None
+def reduced(z, y, reduction):
+    reduction = Reduction[reduction] if isinstance(reduction, str) else Reduction(reduction)
+    return F.cross_entropy(z, y, reduction=reduction.name)
 
 
+fused_reduced = kernel(reduced)
 REDUCING = {
     "ordinary": lambda z, y, reduction: F.cross_entropy(z, y, reduction=reduction),
     "smoothed": lambda z, y, reduction: F.cross_entropy(
         z, y, None, None, -100, None, reduction, 0.1
     ),
-    "fused": Reduced.apply,
-    "fused, by an enum": lambda z, y, name: Reduced.apply(z, y, Reduction[name]),
-    "fused, by a number": lambda z, y, name: Reduced.apply(z, y, Reduction[name].value),
+    "fused": fused_reduced,
+    "fused, by an enum": lambda z, y, name: fused_reduced(z, y, Reduction[name]),
+    "fused, by a number": lambda z, y, name: fused_reduced(z, y, Reduction[name].value),
 }
 
 
