@@ -51,7 +51,7 @@ class Attempt:
     key: Key
     given: list[Any]
     notes_before: Link
-    context: Any  # its `ctx`, if it was caught in `forward` and not in `apply`
+    context: Any  # its `ctx`. A custom op in evaluation has none
     proof: Proof | None = None
     targets: Tensor | None = None
     nats: Tensor | None = None
@@ -60,7 +60,7 @@ class Attempt:
     references: list[Reference] | None = None
 
     def edge(self, output: int) -> tuple[Any, int] | None:
-        """Where a result's gradient will arrive, if it is seen before it has a `grad_fn`."""
+        """Where a result's gradient will arrive, since it is seen before it has a `grad_fn`."""
         if self.context is None or not torch.is_grad_enabled():
             return None
         return (self.context, output) if any(self.context.needs_input_grad) else None
@@ -77,27 +77,13 @@ class Functions:
         self._proofs: dict[Key, Proof] = {}
         self._wary = False  # a proof has lapsed
         self._failures = Counter[Key]()
-        self._expected: type | None = None  # its `apply` was seen, and its context comes next
 
     def doubt(self) -> None:
         """Prove all again, and from now on at each call whatever may lapse."""
         self._proofs, self._wary = {}, True
 
-    def apply(self, function: type, apply: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        if kwargs:  # torch puts them in order, and then `forward` below sees them
-            return apply(*args, **kwargs)
-        self._expected = function
-        try:
-            return self._run(function, apply, args)
-        finally:
-            self._expected = None
-
-    def was_expected(self, function: type) -> bool:
-        expected, self._expected = self._expected, None
-        return function is expected
-
     def forward(self, context: Any, forward: Callable, args: Any, with_grad: bool) -> Any:
-        """Watch a Function whose `apply` was not seen, from its `forward`.
+        """Watch a Function, from its `forward`.
 
         torch has switched grad off by now. `with_grad` says whether the caller had it on.
         """
@@ -120,7 +106,7 @@ class Functions:
         was_paused = recorder.paused
         attempt = None if was_paused else recorder.safely(self._prepare, function, args, context)
         recorder.paused |= attempt is not None and attempt.proof is not None
-        recorder.inside_functions.append((function, context is not None))
+        recorder.inside_functions.append(function)
         try:
             result = apply(*args)
         finally:
@@ -147,7 +133,7 @@ class Functions:
             return None
         wanted = recorder.wants(torch.is_grad_enabled())
         if wanted or recorder.may_recompute:
-            recorder.needs.see_function(function, context is not None)
+            recorder.needs.see_function(function)
         if not wanted:
             return None
         attempt = Attempt(key, given, recorder.last, context, proof)

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
-from torch.autograd import Function
-
 from ppl_callbacks.upstream.torch import is_custom_op
-
-ALL_FUNCTIONS = frozenset({Function})
 
 
 @dataclass
@@ -20,7 +15,7 @@ class Needs:
     head_widths: frozenset[int] = frozenset()  # follow the outputs of `F.linear` this wide
     picks: bool = False  # follow the batch's ids
     functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
-    saved_apply: frozenset[type] = frozenset()  # those called by a name that `apply` was saved as
+    any_function: bool = False
     every_op: bool = False
     saw_head: bool = False  # in a step that left predictions unscored
 
@@ -30,25 +25,13 @@ class Needs:
         # Replacing `F.linear` misses a head that is a product, or a `linear` imported by name.
         self.every_op |= self.saw_head and not saw_head
         self.saw_head |= saw_head
-        self.functions = self.saved_apply = ALL_FUNCTIONS
+        self.any_function = True
 
-    def see_function(self, function: Any, by_saved_apply: bool) -> None:
-        """Watch it alone if that can be done, and else every Function.
-
-        Replacing a method of `Function` itself makes Python visit its hundreds of subclasses.
-        """
+    def see_function(self, function: Any) -> None:
         if is_custom_op(function):
             self.every_op = True
-        elif function not in (self.saved_apply if by_saved_apply else self.functions):
-            is_alone = self.functions != ALL_FUNCTIONS and self._can_be_watched_alone(function)
-            self.functions = self.functions | {function} if is_alone else ALL_FUNCTIONS
-            if by_saved_apply:
-                self.saved_apply |= {function}
-            if self.saved_apply and not is_alone:
-                self.saved_apply = ALL_FUNCTIONS
-
-    def _can_be_watched_alone(self, function: type) -> bool:
-        """Not if it has an `apply` of its own, or may be made anew for each call."""
-        parents = takewhile(lambda parent: parent is not Function, function.__mro__)
-        has_own_apply = any("apply" in vars(x) and x not in self.functions for x in parents)
-        return not has_own_apply and "<locals>" not in function.__qualname__
+        elif function not in self.functions:
+            if "<locals>" in function.__qualname__:  # it may be made anew for each call
+                self.any_function = True
+            else:
+                self.functions |= {function}

@@ -69,7 +69,7 @@ class Recorder:
         self.follow: Callable[[Tensor], None] | None = None  # makes a tagged tensor's ops seen
         self.in_backward = self.ran_backward = self.may_recompute = False
         self.trains_earlier_steps = False
-        self.inside_functions: list[tuple[Any, bool]] = []  # each, and if by a saved `apply`
+        self.inside_functions: list[Any] = []
         self.jottings: list[Jotting] = []  # the step's first notes. `last` leads to the others
         self._outline: list[Hashable] = []
         self._jotted_nodes: list[Node] = []
@@ -372,8 +372,8 @@ class Recorder:
             return True
         if self.inside_functions:  # a reentrant checkpoint will run it again
             self.may_recompute = True
-            for function, by_saved_apply in self.inside_functions:
-                self.needs.see_function(function, by_saved_apply)
+            for function in self.inside_functions:
+                self.needs.see_function(function)
         return self.surveying and not self.inside_functions
 
     def add(

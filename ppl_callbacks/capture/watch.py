@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from threading import get_ident
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,7 @@ from ppl_callbacks.capture import ops
 from ppl_callbacks.capture.functions import Functions
 from ppl_callbacks.capture.losses import is_ordinary
 from ppl_callbacks.capture.recorder import LINEAR_CROSS_ENTROPY, Recorder
-from ppl_callbacks.capture.replacements import ABSENT, Replaced, Replacement
+from ppl_callbacks.capture.replacements import Replaced, Replacement
 from ppl_callbacks.capture.tags import TAG
 from ppl_callbacks.upstream.dynamo import (
     Traces,
@@ -35,8 +36,8 @@ from ppl_callbacks.upstream.dynamo import (
 )
 from ppl_callbacks.upstream.frames import in_traced_graph
 from ppl_callbacks.upstream.torch import (
+    CONTEXT_CLASS,
     LOSS_FUNCTIONS,
-    context_class,
     function_of,
     has_saved_tensor_hooks,
     in_backward,
@@ -48,6 +49,7 @@ from ppl_callbacks.upstream.torch import (
 
 _SEEN_WHERE_REPLACED = {*ops.LOSSES, "embedding", "linear"}
 
+_contexts = WeakValueDictionary[type, Replacement]()  # some Functions are made anew for each call
 _open: dict[int, Watch] = {}  # by thread
 latest: Recorder | None = None  # for compiled code, which cannot ask for its thread
 
@@ -132,23 +134,11 @@ def _seen_if_chunked(original: Callable) -> Callable:
     return lambda *args, **kwargs: (seen if kwargs.get("options") else original)(*args, **kwargs)
 
 
-def _apply(owner: Any, theirs: Any) -> Any:
-    @never_compiled_alone
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        is_inherited = theirs is ABSENT
-        original = super(owner, function).apply if is_inherited else theirs.__get__(None, function)
-        if is_compiling() or (watch := current()) is None:
-            return original(*args, **kwargs)
-        return watch.functions.apply(function, original, args, kwargs)
-
-    return classmethod(apply)
-
-
 def _new_context(_: Any) -> Callable:
-    """An `__init__` for each Function's `ctx`, which catches a saved `loss = Fused.apply`.
+    """An `__init__` for a Function's `ctx`, by which each call of that Function is caught.
 
-    Replacing `apply` misses such a name. But torch makes the `ctx` before it looks up `forward`,
-    so `forward` can still be replaced for that one call.
+    Replacing `apply` would miss a saved `loss = Fused.apply`. But torch makes the `ctx` before it
+    looks up `forward`, so `forward` can still be replaced for that one call.
     """
 
     @never_compiled_alone
@@ -157,6 +147,22 @@ def _new_context(_: Any) -> Callable:
             watch.catch_forward(context)
 
     return init
+
+
+def _any_function(_: Any) -> Callable:
+    """A `__getattribute__` for the metaclass, which meets each Function just before it runs.
+
+    Replacing a method of their base class would make Python visit its hundreds of subclasses.
+    """
+
+    @never_compiled_alone
+    def getattribute(function: type, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        if name == CONTEXT_CLASS and not is_compiling() and (watch := current()) is not None:
+            watch.catch_contexts(found)
+        return found
+
+    return getattribute
 
 
 def _backward(original: Callable) -> Callable:
@@ -170,16 +176,13 @@ def _backward(original: Callable) -> Callable:
     return backward
 
 
-@cache
-def _for_calls(function: type) -> Replacement:
-    return Replacement(function, "apply", partial(_apply, function))
+def _for_contexts(kind: type) -> Replacement:
+    return _contexts.get(kind) or _contexts.setdefault(
+        kind, Replacement(kind, "__init__", _new_context)
+    )
 
 
-@cache
-def _for_saved_calls(function: type) -> Replacement:
-    return Replacement(context_class(function), "__init__", _new_context)
-
-
+ANY_FUNCTION = Replacement(type(Function), "__getattribute__", _any_function)
 BACKWARD = Replacement(torch.autograd, "backward", _backward)
 LINEAR = Replacement(F, "linear", _seen_if_wide)
 LOSSES = [
@@ -194,15 +197,13 @@ if LINEAR_CROSS_ENTROPY is not None:
 @cache
 def _for_every_op(shortcut: tuple[Any, str] | None) -> list[Replacement]:
     for_dynamo = [Replacement(*shortcut, lambda _: without_shortcut)] if shortcut else []
-    return [_for_calls(Function), _for_saved_calls(Function), *for_dynamo]
+    return [ANY_FUNCTION, *for_dynamo]
 
 
 @cache
-def _for_eager(
-    heads: bool, functions: frozenset[type], saved_apply: frozenset[type]
-) -> list[Replacement]:
-    for_heads = [LINEAR] if heads else []
-    return [*EAGER, *for_heads, *map(_for_calls, functions), *map(_for_saved_calls, saved_apply)]
+def _for_eager(heads: bool, functions: frozenset[type], any_function: bool) -> list[Replacement]:
+    contexts = [_for_contexts(getattr(function, CONTEXT_CLASS)) for function in functions]
+    return [*EAGER, *([LINEAR] if heads else []), *([ANY_FUNCTION] if any_function else contexts)]
 
 
 class Followed(Tensor):
@@ -273,8 +274,8 @@ class Watch:
         needs, wanted = recorder.needs, EAGER
         if every_op:
             wanted = _for_every_op(loss_module_shortcut())
-        elif needs.functions or needs.head_widths:
-            wanted = _for_eager(bool(needs.head_widths), needs.functions, needs.saved_apply)
+        elif needs.functions or needs.any_function or needs.head_widths:
+            wanted = _for_eager(bool(needs.head_widths), needs.functions, needs.any_function)
         self._thread = get_ident()
         self._hidden = _open.get(self._thread)  # a run inside another run's step
         _open[self._thread], latest = self, recorder
@@ -335,11 +336,12 @@ class Watch:
         finally:
             (recorder.paused, self.replaces), recorder.in_backward = before, False
 
+    def catch_contexts(self, kind: type) -> None:
+        self._replaced.put_in([_for_contexts(kind)])
+
     def catch_forward(self, context: Any) -> None:
-        """Show the Function that is about to run with this context, unless its `apply` was seen."""
-        function, functions = function_of(context), self.functions
-        if functions.was_expected(function):
-            return
+        """Show the Function that is about to run with this context."""
+        function = function_of(context)
         once = partial(self._forward_once, context, function.forward, torch.is_grad_enabled())
         self._caught = Replacement(function, "forward", lambda _: staticmethod(once))
         self._replaced.put_in([self._caught])

@@ -21,14 +21,9 @@ LOSS_FUNCTIONS: Any = torch._C._nn  # where `F.cross_entropy` and `F.nll_loss` f
 OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 
+CONTEXT_CLASS = "_backward_cls"  # the attribute of a Function from which `apply` makes its `ctx`
 HOOK_KEY = -1  # torch numbers its hooks from 0
 MAX_HOPS = 6  # from a smoothed and weighted loss back to its log_softmax
-
-
-def context_class(function: Any) -> type:
-    """The class of a Function's `ctx`, or for `Function` itself the base of them all."""
-    is_base = function is torch.autograd.Function
-    return torch.autograd.function.BackwardCFunction if is_base else function._backward_cls
 
 
 def function_of(context: Any) -> Any:
