@@ -31,9 +31,15 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
         check(logits.transpose(1, 2).contiguous().transpose(1, 2), targets)
         check(logits.view(2, 2, 2, -1), targets.view(2, 2, 2))
         check(logits[1], targets[1])
+    for classes in (1, 2, 3, 7, 9, 15, 17, 33):  # rows that start at each offset within a group
+        logits = torch.randn(9 * classes + 1).to(dtype)
+        targets = torch.randint(classes, (9,))
+        check(logits[1:].view(9, classes), targets)
+        check(logits[:-1].view(classes, 9).T, targets)
 assert triton_nll(torch.zeros(2, 5), torch.tensor([5, -1]), -100).isnan().all()
-broken = torch.tensor([[0, math.nan], [0, math.inf]])
-assert triton_nll(broken, torch.tensor([0, 0]), -100).isnan().all()
+for value in (math.nan, math.inf):  # at each place: in a whole group, and at both ends
+    broken = torch.zeros(10, 11).diagonal_scatter(torch.full((10,), value), 1)
+    assert triton_nll(broken, torch.zeros(10).long(), -100).isnan().all()
 
 # Rows 2^31 elements apart. Only the pages that are touched take memory.
 far = torch.empty(2**31 + 8, dtype=torch.float16).as_strided((3, 8), (2**30, 1))
@@ -49,16 +55,20 @@ def test_values_under_the_interpreter():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_it_compiles_ahead_of_time(capability, dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "group"), [("fp32", 4), ("bf16", 8)])
+def test_it_compiles_to_wide_loads_for_any_vocabulary(capability, dtype, group, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
     from ppl_callbacks.nll.kernel import nll_kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     signature = dict.fromkeys(nll_kernel.arg_names, "i32")
-    signature |= {"logits": f"*{dtype}", "targets": "*i64", "nats": "*fp64", "BLOCK": "constexpr"}
-    source = triton.compiler.ASTSource(nll_kernel, signature, {"BLOCK": 4096})
+    signature |= {"logits": f"*{dtype}", "targets": "*i64", "nats": "*fp64"}
+    constants = {"class_stride": 1, "LANES": 4096 // group, "GROUP": group}
+    signature |= dict.fromkeys(constants, "constexpr")
+    aligned_logits = {(0,): [["tt.divisibility", 16]]}
+    source = triton.compiler.ASTSource(nll_kernel, signature, constants, aligned_logits)
     built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
     assert f"sm_{capability}" in built.asm["ptx"]
+    assert "ld.global.v4.b32" in built.asm["ptx"]
     assert built.asm["cubin"]
