@@ -57,12 +57,14 @@ def verdicts(precision, device):
     return f"{len(cases)} of {len(cases)} right"
 
 
-def kernel(dtype, device):
-    rows, classes = (8192, 128_256) if device == "cuda" else (64, 8192)
+def kernel(dtype, classes, device):
+    rows, classes = (8192, classes) if device == "cuda" else (64, classes // 16)
     logits = torch.randn(1, rows, classes, device=device, dtype=dtype)
     targets = torch.randint(classes, (1, rows), device=device)
     backend = "inductor" if device == "cuda" else "eager"
-    compiled = torch.compile(lambda z, y: cross_entropy(z.float(), y), backend=backend)
+    compiled = torch.compile(
+        lambda z, y: cross_entropy(z.float(), y), backend=backend, dynamic=False
+    )
     ours, stock = Perplexity().to(device), torchmetrics.text.Perplexity(-100).to(device)
     racers = {
         "kernel": partial(token_nll, logits, targets),
@@ -136,7 +138,11 @@ def parts(device):
     return {
         **CHECKS,
         **(SYNC_CHECKS if device == "cuda" else {"added syncs": uncounted_syncs}),
-        **{f"the kernel, {x}": partial(kernel, x) for x in (torch.float32, torch.bfloat16)},
+        **{
+            f"the kernel, {dtype}, V = {classes:,}": partial(kernel, dtype, classes)
+            for dtype in (torch.float32, torch.bfloat16)
+            for classes in (50_257, 128_256)
+        },
         **{f"a {model} step": partial(step_overhead, model) for model in MODELS},
         **{f"verdicts, {x}": partial(verdicts, x) for x in ("bf16-mixed", "16-mixed")},
     }

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric, text
 
 from ppl_callbacks.distributed import all_gather
-from ppl_callbacks.nll import check_aligned, cpu_totals, out_of_range, stray_id, token_nll
-from ppl_callbacks.tensors import as_float64
+from ppl_callbacks.nll import check_aligned, out_of_range
+from ppl_callbacks.nll.sums import add_batch, pool
 from ppl_callbacks.totals import IGNORE_INDEX, Totals
 
 
@@ -36,24 +36,15 @@ class Perplexity(text.Perplexity):
         defaults = {"compute_with_cache": False, "dist_sync_fn": all_gather}
         Metric.__init__(self, **(defaults | kwargs))  # without the float32 states
         self.ignore_index: int = IGNORE_INDEX if ignore_index is None else ignore_index
-        # One state is one collective: nats, tokens, then a stray id and the V that it missed.
+        # All four sums are one state, so that they take one collective.
         # MetricCollection merges metrics with equal states, so the name sets ours apart.
         self._state = f"sums_ignoring_{self.ignore_index}".replace("-", "minus_")
-        self.add_state(self._state, torch.zeros(4, dtype=torch.float64, device="cpu"), _pool)
+        self.add_state(self._state, torch.zeros(4, dtype=torch.float64, device="cpu"), pool)
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
         check_aligned(logits, targets)
-        targets, state = targets.long(), self.__dict__[self._state]
-        if logits.is_cpu and not torch.compiler.is_compiling():
-            batch = state.new_tensor((*cpu_totals(logits, targets, self.ignore_index), 0, 0))
-            state = state + batch
-        else:
-            nats = token_nll(logits, targets, self.ignore_index)
-            scored, classes = targets != self.ignore_index, logits.shape[-1]
-            stray = stray_id(targets * scored, classes)
-            counts = torch.stack([scored.sum(), stray, (stray != 0) * classes])
-            batch = torch.cat([as_float64(nats).sum()[None], as_float64(counts)])
-            state = _pool(torch.stack([state.to(batch.device), batch]))
+        state = self.__dict__[self._state]
+        state, batch = add_batch(state, logits, targets.long(), self.ignore_index)
         # Never in place: `reset` under inference mode makes a state that forbids it.
         self.__dict__.update({self._state: state, "_batch": batch})
 
@@ -89,8 +80,3 @@ class Perplexity(text.Perplexity):
         if device.type != "meta":
             setattr(self, self._state, getattr(self, self._state).to(home))
         return super()._apply(fn, exclude_state=[self._state])
-
-
-def _pool(states: Tensor) -> Tensor:
-    """Sum the nats and tokens of several states, and keep one stray id if there is any."""
-    return torch.cat([states[:, :2].sum(0), states[states[:, 3].argmax(0, keepdim=True), 2:][0]])

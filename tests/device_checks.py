@@ -55,6 +55,7 @@ def the_metric_is_exact_with_no_sync(dtype, triton, device):
         assert (count(), triton) == (0, nll.HAS_TRITON)
     nats, tokens = reference(logits, targets)
     assert abs(metric.totals().nll - nats / tokens) < 1e-5
+    assert metric.totals().tokens == 2 * tokens
 
 
 def figures_and_verdicts(precision, device):

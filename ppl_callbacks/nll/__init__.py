@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -32,21 +34,24 @@ def token_nll(logits: Tensor, targets: Tensor, ignore_index: int = IGNORE_INDEX)
         except IndexError:
             stray = stray_id(targets * (targets != ignore_index), logits.shape[-1])
             raise out_of_range(int(stray), logits.shape[-1], ignore_index) from None
-    has_kernel = logits.is_cuda and logits.dtype != torch.float64
-    if has_kernel and (nats := kernel_nll(logits, targets, ignore_index)) is not None:
-        return nats
-    return portable_nll(logits, targets, ignore_index)
+    nats = None
+    if logits.is_cuda and logits.dtype != torch.float64:
+        nats = try_triton(lambda kernel: kernel.triton_nll(logits, targets, ignore_index), logits)
+    return portable_nll(logits, targets, ignore_index) if nats is None else nats
 
 
-def kernel_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor | None:
-    """None once Triton has failed. Its first launch needs a C compiler, which slim images lack."""
+def try_triton[T](launch: Callable[[ModuleType], T], beside: Tensor) -> T | None:
+    """Call `launch` with the `kernel` module, on the GPU that `beside` is on.
+
+    None once Triton has failed. Its first launch needs a C compiler, which slim images lack.
+    """
     global HAS_TRITON
     if HAS_TRITON:
         try:
-            from ppl_callbacks.nll.kernel import triton_nll
+            from ppl_callbacks.nll import kernel
 
-            with torch.cuda.device(logits.device.index if logits.is_cuda else -1):
-                return triton_nll(logits, targets, ignore_index)
+            with torch.cuda.device(beside.get_device()):
+                return launch(kernel)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -1,4 +1,4 @@
-"""NLL on a GPU: one Triton program a row, reading each logit once."""
+"""Triton kernels: the NLL, with one program a row that reads each logit once, and its sums."""
 
 from __future__ import annotations
 
@@ -73,3 +73,41 @@ def triton_nll(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
             LANES=block // group, GROUP=group, num_warps=max(1, block // 512),
         )  # fmt: skip
     return nats
+
+
+@triton.jit(do_not_specialize=["count", "classes", "ignore_index"])
+def sums_kernel(  # type: ignore[no-untyped-def]
+    before, after, batch, nats, targets, count, classes, ignore_index, BLOCK: tl.constexpr
+):
+    """One program, so that the order of the additions is fixed."""
+    total = tl.zeros([BLOCK], tl.float64)
+    tokens = tl.zeros([BLOCK], tl.int64)
+    strays = tl.zeros([BLOCK], tl.int64)
+    start = tl.zeros([], tl.int64)
+    while start < count:
+        index = start + tl.arange(0, BLOCK)
+        ids = tl.load(targets + index, mask=index < count, other=0)
+        scored = (index < count) & (ids != ignore_index)
+        total += tl.load(nats + index, mask=index < count, other=0.0).to(tl.float64)
+        tokens += scored.to(tl.int64)
+        strays = tl.where(scored & ((ids < 0) | (ids >= classes)), ids, strays)
+        start += BLOCK
+    stray = tl.where(tl.min(strays, 0) < 0, tl.min(strays, 0), tl.max(strays, 0))
+    slot = tl.arange(0, 4)
+    counts = tl.where(slot == 1, tl.sum(tokens, 0), tl.where(slot == 2, stray, classes))
+    own = tl.where(slot == 0, tl.sum(total, 0), counts.to(tl.float64))
+    own = tl.where((slot < 2) | (stray != 0), own, 0.0)
+    old = tl.load(before + slot)
+    tl.store(batch + slot, own)
+    tl.store(after + slot, tl.where(slot < 2, old + own, tl.where(old != 0, old, own)))
+
+
+def triton_sums(
+    sums: Tensor, nats: Tensor, targets: Tensor, classes: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    after, batch = torch.empty_like(sums), torch.empty_like(sums)
+    sums_kernel[(1,)](
+        sums, after, batch, nats.contiguous(), targets.contiguous(), nats.numel(), classes,
+        ignore_index, BLOCK=2048, num_warps=16,
+    )  # fmt: skip
+    return after, batch

@@ -1,16 +1,19 @@
-"""The Triton kernel without a GPU: interpreted for its values, and compiled for two targets."""
+"""The Triton kernels: their values, on a GPU or interpreted, and compiled for two targets."""
 
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 triton = pytest.importorskip("triton")
 
-INTERPRETED = """
-import math, torch
-from ppl_callbacks.nll.kernel import triton_nll
+VALUES = """
+import math, sys, torch
+from ppl_callbacks.nll.kernel import triton_nll, triton_sums
+
+torch.set_default_device(sys.argv[1])
 
 def check(logits, targets):
     flat = logits.double().reshape(-1, logits.shape[-1])
@@ -41,6 +44,17 @@ for value in (math.nan, math.inf):  # at each place: in a whole group, and at bo
     broken = torch.zeros(10, 11).diagonal_scatter(torch.full((10,), value), 1)
     assert triton_nll(broken, torch.zeros(10).long(), -100).isnan().all()
 
+sums, expected = torch.zeros(4, dtype=torch.float64), [0, 0, 0, 0]
+for count, stray in ((0, 0), (1, 0), (5000, 0), (2049, -7), (9, 50), (3, 0)):
+    nats, targets = torch.rand(count, dtype=torch.float64), torch.randint(50, (count,))
+    targets[1::3], targets[-1:] = -100, stray
+    own = [math.fsum(nats.tolist()), sum(x != -100 for x in targets.tolist())]
+    own += [stray, 50 * bool(stray)]
+    first_stray = expected[2:] if expected[3] else own[2:]
+    expected = [expected[0] + own[0], expected[1] + own[1], *first_stray]
+    sums, batch = triton_sums(sums, nats, targets, 50, -100)
+    torch.testing.assert_close([*sums.tolist(), *batch.tolist()], [*map(float, expected + own)])
+
 # Rows 2^31 elements apart. Only the pages that are touched take memory.
 far = torch.empty(2**31 + 8, dtype=torch.float16).as_strided((3, 8), (2**30, 1))
 far.copy_(torch.randn(3, 8))
@@ -48,15 +62,20 @@ check(far, torch.tensor([1, 2, 3]))
 """
 
 
-def test_values_under_the_interpreter():
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=env, capture_output=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_their_values(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    env = os.environ | ({"TRITON_INTERPRET": "1"} if device == "cpu" else {})
+    done = subprocess.run([sys.executable, "-c", VALUES, device], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(("dtype", "group"), [("fp32", 4), ("bf16", 8)])
-def test_it_compiles_to_wide_loads_for_any_vocabulary(capability, dtype, group, tmp_path, monkeypatch):
+def test_it_compiles_to_wide_loads_for_any_vocabulary(
+    capability, dtype, group, tmp_path, monkeypatch
+):
     from triton.backends.compiler import GPUTarget
 
     from ppl_callbacks.nll.kernel import nll_kernel
