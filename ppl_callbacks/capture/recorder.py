@@ -26,6 +26,7 @@ from ppl_callbacks.capture.tags import TAG, Tag, can_be_followed, tag_of, untag,
 from ppl_callbacks.capture.tape import Node, Op
 from ppl_callbacks.capture.trail import FULL_PRECISION, Trail
 from ppl_callbacks.nll import token_nll
+from ppl_callbacks.nll.blocks import is_small
 from ppl_callbacks.tensors import detached, full_tensor
 from ppl_callbacks.totals import IGNORE_INDEX
 from ppl_callbacks.trouble import Trouble
@@ -170,6 +171,8 @@ class Recorder:
             shape = logits.shape
             if self.training and not self.wants(result.requires_grad):
                 return result
+            if log_probs is None and is_small(logits):  # two ops start sooner than our kernel
+                log_probs = detached(logits).log_softmax(1, torch.float32)
             if log_probs is None:
                 with unwatched():
                     nats = token_nll(logits, targets)

@@ -71,13 +71,13 @@ def test_most_steps_are_not_read_until_they_are_scored(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_half_precision_logits_give_their_true_nll(dtype, reduction):
+@pytest.mark.parametrize(("reduction", "vocab"), [("mean", V), ("none", V), ("mean", 9000)])
+def test_half_precision_logits_give_their_true_nll(dtype, reduction, vocab):
     def step(module, batch):
         module.truth(z := module.net(batch[0]).to(dtype), y := batch[1])
         return cross_entropy(z, y, reduction=reduction).mean()
 
-    exact_and_untouched(lambda: Module(step=step, batches=pairs(BATCHES)))
+    exact_and_untouched(lambda: Module(Net(vocab=vocab), step, pairs(BATCHES)))
 
 
 def test_each_length_keeps_its_own_rows():
