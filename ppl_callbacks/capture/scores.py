@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ppl_callbacks.capture import weights
+from ppl_callbacks.capture import tape, weights
 from ppl_callbacks.capture.layout import OUTSIDE, arrange, shifted
 from ppl_callbacks.capture.notes import Call, Step
 from ppl_callbacks.capture.plan import PartPlan, Path, Plan
@@ -125,6 +125,8 @@ def token_weights(steps: Sequence[Captured]) -> list[list[list[Tensor | None]]]:
     first = steps[0]
     if first.step.training and not first.plan.ends:
         return [[weights.from_gradients(one.step, one.calls) for one in steps]]
+    if len(steps) > 1 and all(tape.weighs_all_alike(one.step.tape) for one in steps):
+        return [gradients * len(steps) for gradients in token_weights(steps[:1])]
     nodes = [weights.nodes_of(one.step) for one in steps] if first.plan.ends else []
     return [
         weights.from_sums(

@@ -38,6 +38,7 @@ REPLAYABLE = ops.MOVES | ops.JOINS | SUMS | SCALAR_ARITHMETIC | {
     "mv", "bmm", "einsum", "pad", "expand", "expand_as", "cumsum", "tril", "triu", "topk", "sort",
     "pack_padded_sequence", "logsumexp",
 }  # fmt: skip
+PLAIN_SUMS = {"sum", "mean", "neg", "view", "reshape", "flatten", "squeeze", "float", "detach"}
 # Ops whose result describes the losses, and is nobody's loss.
 STATISTICS = {
     "max", "min", "amax", "amin", "aminmax", "median", "quantile", "std", "var", "histc", "norm",
@@ -154,6 +155,11 @@ def leading_to(tape: Sequence[Op], ends: Sequence[Node]) -> list[Op]:
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
+
+
+def weighs_all_alike(tape: Sequence[Op]) -> bool:
+    """Whether the names of its ops are enough to tell the sign of every token's weight."""
+    return all([op.name in PLAIN_SUMS and op.function is not None for op in tape])
 
 
 def handed_on(tape: Sequence[Op], nodes: Sequence[Node]) -> list[Node]:

@@ -289,6 +289,13 @@ def test_masks_differ_from_step_to_step(name):
     assert (replays.call_count < BATCHES / 2) == (name in STACKED)
 
 
+def test_losses_that_are_only_added_up_are_replayed_once_for_many_steps():
+    with spy(stacked, "Replay") as replays, spy(stacked.Pattern, "of") as patterns:
+        exact_and_untouched(lambda: module_with(LOSSES["by hand"]))
+    assert replays.call_count < BATCHES / 2
+    assert not patterns.called
+
+
 TO_FLOAT16 = {
     "half": lambda x, keep: x.half() * keep,
     "to": lambda x, keep: x.to(torch.float16) * keep.half(),
