@@ -26,27 +26,23 @@ class Replaced:
     """The replacements that one user has put in. Each stays until its last user is done."""
 
     def __init__(self) -> None:
-        self._held: list[Replacement] = []
+        self.held: list[Replacement] = []
 
     def put_in(self, replacements: Iterable[Replacement]) -> None:
         with _lock:
             for one in replacements:
                 one.users += 1
-                self._held.append(one)
+                self.held.append(one)
                 if one.users == 1:
                     theirs = one.namespace.get(one.name, ABSENT)
                     if theirs is not one.theirs and theirs is not one.ours:
                         one.theirs, one.ours = theirs, one.make(theirs)
                     setattr(one.owner, one.name, one.ours)
 
-    def take_out(self, only: Replacement | None = None) -> None:
+    def take_out(self) -> None:
         with _lock:
-            if only is None:
-                leaving, self._held = self._held, []
-            else:
-                leaving = [one for one in self._held if one is only]
-                self._held = [one for one in self._held if one is not only]
-            for one in leaving[::-1]:
+            while self.held:
+                one = self.held.pop()
                 one.users -= 1
                 if one.users or one.namespace.get(one.name, ABSENT) is not one.ours:
                     continue  # if somebody has replaced ours, theirs stays

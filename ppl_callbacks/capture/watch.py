@@ -264,7 +264,7 @@ class Watch:
         self.replaces = False  # whether the replaced functions report
         self._mode, self._mode_is_on = Mode(recorder, self.functions), False
         self._replaced = Replaced()
-        self._caught: Replacement | None = None  # the `forward` that is about to run
+        self._caught = Replaced()  # the `forward` that is about to run
         self._thread = 0
         self._hidden: Watch | None = None
 
@@ -309,6 +309,8 @@ class Watch:
         global latest
         self.stop_seeing()
         self._replaced.take_out()
+        if self._caught.held:  # the call failed before its `forward`
+            self._caught.take_out()
         if _open.get(self._thread) is self:
             del _open[self._thread]
             if self._hidden is not None:
@@ -343,14 +345,13 @@ class Watch:
         """Show the Function that is about to run with this context."""
         function = function_of(context)
         once = partial(self._forward_once, context, function.forward, torch.is_grad_enabled())
-        self._caught = Replacement(function, "forward", lambda _: staticmethod(once))
-        self._replaced.put_in([self._caught])
+        self._caught.put_in([Replacement(function, "forward", lambda _: staticmethod(once))])
 
     @never_compiled_alone
     def _forward_once(self, context: Any, forward: Callable, with_grad: bool, *args: Any) -> Any:
         if current() is not self:  # another thread looked it up
             return forward(*args)
-        self._replaced.take_out(self._caught)
+        self._caught.take_out()
         return self.functions.forward(context, forward, args, with_grad)
 
 
