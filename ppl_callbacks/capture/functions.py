@@ -123,6 +123,8 @@ class Functions:
         if function is CheckpointFunction or is_compiled_graph(function):
             return None
         given = arguments.flattened(args)
+        if recorder.surveying and isinstance(function, type):
+            self._survey(function, given)
         if not any([isinstance(x, Tensor) and is_ids(x) for x in given]):
             return None
         key = Key(recorder.training, arguments.key_of(function, given))
@@ -155,6 +157,17 @@ class Functions:
             exposed = [(way.logits(given), ids) for way, ids in pairs if way.weight is None]
             recorder.tell("before_function", exposed)
         return attempt
+
+    def _survey(self, function: type, given: list[Any]) -> None:
+        """It may matter if its arguments fit a loss, or if it is given code to run."""
+        known, could_be_head = (
+            self._recorder.needs.may_matter,
+            self._recorder.networks.could_be_head,
+        )
+        if not known.get(function):
+            known[function] = any(map(callable, given)) or bool(
+                fused.readings(given, could_be_head)
+            )
 
     def _proof_for(self, key: Key, given: list[Any]) -> Proof | None:
         proof, could_be_head = self._proofs.get(key), self._recorder.networks.could_be_head

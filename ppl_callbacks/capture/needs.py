@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ppl_callbacks.upstream.torch import is_custom_op
 
@@ -16,6 +17,8 @@ class Needs:
     picks: bool = False  # follow the batch's ids
     functions: frozenset[type] = frozenset()  # each may be a loss, or hold one
     any_function: bool = False
+    # Of each Function that a survey has met: whether it could be a loss, or hold one.
+    may_matter: WeakKeyDictionary[type, bool] = field(default_factory=WeakKeyDictionary)
     every_op: bool = False
     saw_head: bool = False  # in a step that left predictions unscored
 
@@ -31,6 +34,7 @@ class Needs:
         if is_custom_op(function):
             self.every_op = True
         elif function not in self.functions:
+            self.may_matter[function] = True
             if "<locals>" in function.__qualname__:  # it may be made anew for each call
                 self.any_function = True
             else:

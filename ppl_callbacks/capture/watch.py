@@ -159,7 +159,7 @@ def _any_function(_: Any) -> Callable:
     def getattribute(function: type, name: str) -> Any:
         found = type.__getattribute__(function, name)
         if name == CONTEXT_CLASS and not is_compiling() and (watch := current()) is not None:
-            watch.catch_contexts(found)
+            watch.meet(function, found)
         return found
 
     return getattribute
@@ -338,8 +338,10 @@ class Watch:
         finally:
             (recorder.paused, self.replaces), recorder.in_backward = before, False
 
-    def catch_contexts(self, kind: type) -> None:
-        self._replaced.put_in([_for_contexts(kind)])
+    def meet(self, function: type, context_class: type) -> None:
+        """Catch the calls of a Function, unless surveys have shown it to be a mere layer."""
+        if self.recorder.surveying or self.recorder.needs.may_matter.get(function, True):
+            self._replaced.put_in([_for_contexts(context_class)])
 
     def catch_forward(self, context: Any) -> None:
         """Show the Function that is about to run with this context."""

@@ -24,7 +24,7 @@ from kit import (
     says,
 )
 
-from ppl_callbacks.capture import stacked, steps
+from ppl_callbacks.capture import functions, stacked, steps
 
 pytestmark = pytest.mark.devices
 
@@ -165,6 +165,24 @@ def test_a_loss_that_joins_late_is_counted_or_refused(first, late, head):
         nats, tokens = module.sums["train"][point["step"]]
         assert (point["train/tokens"], point["train/nll"]) == (tokens, pytest.approx(nats / tokens))
     assert len(points) >= BATCHES / 2 - 1
+
+
+class Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_functions_that_are_only_layers_are_passed_over_after_the_surveys():
+    loss = lambda z, y: cross_entropy(Layer.apply(z)[:2], y[:2])  # noqa: E731
+    first_rows = lambda y: torch.arange(len(y), device=y.device)[:, None] < 2  # noqa: E731
+    with spy(functions.Functions, "forward") as watched:
+        exact_and_untouched(lambda: module_with(loss, first_rows))
+    assert 0 < watched.call_count < BATCHES / 2
 
 
 class Scaled(TokenLogProbs):
