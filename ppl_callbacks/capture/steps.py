@@ -94,6 +94,7 @@ class Capture:
         self._recorder = Recorder(self.networks, trouble)
         self._watch = Watch(self._recorder)
         self._stages = {True: Stage(), False: Stage()}
+        self._is_teachers: dict[int, bool] = {}  # by the id of each table that a survey has met
         self._kinds: dict[Hashable, Kind] = {}
         self._kind, self._traces = Kind(), 0
 
@@ -182,7 +183,7 @@ class Capture:
                     _copy_graph_outputs(step)
         found, is_new = self._planned(step, batch, surveyed, outline)
         self._note_outcome(kind, found, surveyed, is_new)
-        if isinstance(found, Captured) and _leaves_predictions_unscored(found):
+        if isinstance(found, Captured) and self._leaves_rows_unscored(found, surveyed):
             recorder.needs.see_any_loss(found.calls[0].classes, bool(step.heads))
         return found
 
@@ -291,13 +292,19 @@ class Capture:
         elif refused and not surveyed:
             kind.searching = kind.searches_left > 0
 
+    def _leaves_rows_unscored(self, found: Captured, surveyed: bool) -> bool:
+        """Whether the step embeds rows that its losses do not cover, and a later loss might.
 
-def _leaves_predictions_unscored(found: Captured) -> bool:
-    """Whether the step embeds rows that its losses do not cover, which a later loss might score."""
-    classes, groups = found.calls[0].classes, found.plan.groups
-    passes = sum(x.by_embedding and fits_vocabulary(classes, x.size) for x in found.step.lookups)
-    layouts = [group[0].layout for group in groups]
-    return passes > sum(x is not None and x.lookups_back is not None for x in layouts)
+        A teacher's rows would not count even then.
+        """
+        classes, lookups = found.calls[0].classes, found.step.lookups
+        tables = [x.table for x in lookups if x.by_embedding and fits_vocabulary(classes, x.size)]
+        layouts = [group[0].layout for group in found.plan.groups]
+        scored = sum(x is not None and x.lookups_back is not None for x in layouts)
+        if surveyed and len(tables) > scored:
+            for table in filter(self.networks.name_of, tables):
+                self._is_teachers[id(table)] = self.lessons.is_other_network(table, classes)
+        return sum(not self._is_teachers.get(id(x)) for x in tables) > scored
 
 
 def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:

@@ -24,7 +24,7 @@ from kit import (
     says,
 )
 
-from ppl_callbacks.capture import functions, stacked, steps
+from ppl_callbacks.capture import functions, needs, stacked, steps
 
 pytestmark = pytest.mark.devices
 
@@ -183,6 +183,24 @@ def test_functions_that_are_only_layers_are_passed_over_after_the_surveys():
     with spy(functions.Functions, "forward") as watched:
         exact_and_untouched(lambda: module_with(loss, first_rows))
     assert 0 < watched.call_count < BATCHES / 2
+
+
+@pytest.mark.parametrize("is_frozen_copy", [True, False])
+def test_only_the_trained_networks_unscored_rows_widen_the_watch(is_frozen_copy):
+    def step(module, batch):
+        with torch.no_grad():
+            (module.teacher if is_frozen_copy else module.net)(batch[0])
+        module.truth(z := module.net(batch[0]), batch[1])
+        return cross_entropy(z, batch[1])
+
+    def build():
+        module = Module(step=step, batches=pairs(BATCHES))
+        module.teacher = Net().requires_grad_(False)
+        return module
+
+    with spy(needs.Needs, "see_any_loss") as widened:
+        exact_and_untouched(build)
+    assert widened.called != is_frozen_copy
 
 
 class Scaled(TokenLogProbs):
