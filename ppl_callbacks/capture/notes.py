@@ -59,6 +59,7 @@ class Call:
     only_if: Tensor | None = None  # a bool on the device that decides whether `refusal` holds
     must_score_all: bool = False  # a mean that is not known to leave ignored targets out
     lookups_before: int = 0
+    rerun_by: int = -1  # the autograd node, by its number, if it was made in the backward pass
 
     @property
     def cells(self) -> int:
@@ -102,6 +103,8 @@ class Step:
                 step.tape.append(note)
             else:
                 step.heads.append(note)
+        if training and len(step.calls) > 1:  # a backward pass runs its checkpoints in reverse
+            step.calls.sort(key=lambda call: call.rerun_by)
         return step
 
 

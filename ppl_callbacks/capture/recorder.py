@@ -35,6 +35,7 @@ from ppl_callbacks.upstream.frames import call_site, in_traced_graph
 from ppl_callbacks.upstream.torch import (
     LOSS_FUNCTIONS,
     in_vmap_or_grad,
+    running_node_number,
     unwatched,
     viewed_tensor,
 )
@@ -186,7 +187,7 @@ class Recorder:
                 self._outline += (site, shape, reduction)
                 self._jotted_nodes += [node] if node else []
             else:
-                self.note(written_out(jotting))
+                self._note_call(written_out(jotting))
         except Exception as error:
             self._fail(error)
         return result
@@ -406,7 +407,7 @@ class Recorder:
             if edge is not None and self.training:
                 edge[0].register_prehook(partial(self._on_gradient, node, edge[1]))
                 result = result.detach().requires_grad_()  # so that it reads as trained on
-        self.note(call)
+        self._note_call(call)
         self.tell("on_call", call, logits, result)
 
     def _node_for(self, result: Tensor, compiling: bool) -> Node:
@@ -418,6 +419,11 @@ class Recorder:
         if self.training and not compiling:
             self._hook(result, node)
         return node
+
+    def _note_call(self, call: Any) -> None:
+        if not is_compiling() and self.in_backward:
+            call.rerun_by = running_node_number()
+        self.note(call)
 
     def note(self, note: Any) -> None:
         self.last = Link(note, self.last)

@@ -49,6 +49,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def running_node_number() -> int:
+    """Of the node that a backward pass is at. Nodes are numbered in the forward pass's order."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
 def has_saved_tensor_hooks() -> bool:
     """True under checkpointing or offloading, where reading a saved tensor has side effects."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

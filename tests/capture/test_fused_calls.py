@@ -124,6 +124,19 @@ def test_a_saved_apply_that_takes_the_head_is_exact(monkeypatch):
     assert alarms(exact_and_untouched(build)) == []
 
 
+@pytest.mark.parametrize(
+    "loss", [cross_entropy, lambda z, y: -TokenLogProbs.apply(z.flatten(0, 1), y.flatten()).mean()]
+)
+@pytest.mark.parametrize("chunks", [2, 5])
+def test_chunks_that_a_backward_pass_runs_again_keep_their_order(loss, chunks):
+    def step(module, batch):
+        module.truth(z := module.net(batch[0]), y := batch[1])
+        parts = zip(z.chunk(chunks, 1), y.chunk(chunks, 1), strict=True)
+        return sum(checkpoint(loss, *part, use_reentrant=True) for part in parts) / chunks
+
+    assert alarms(exact_and_untouched(lambda: Module(step=step, batches=pairs(24)))) == []
+
+
 def test_a_value_for_each_row_is_refused():
     step = lambda module, batch: RowMeans.apply(module.net(batch[0]), batch[1]).mean()  # noqa: E731
     with says("not the plain cross-entropy"):
