@@ -144,7 +144,7 @@ def _new_context(_: Any) -> Callable:
     @never_compiled_alone
     def init(context: Any) -> None:
         if not is_compiling() and (watch := current()) is not None:
-            watch.catch_forward(context)
+            watch.recorder.safely(watch.catch_forward, context)
 
     return init
 

@@ -137,6 +137,23 @@ def test_chunks_that_a_backward_pass_runs_again_keep_their_order(loss, chunks):
     assert alarms(exact_and_untouched(lambda: Module(step=step, batches=pairs(24)))) == []
 
 
+def test_a_function_that_cannot_be_watched_does_not_end_training(monkeypatch):
+    class Sealed(type(torch.autograd.Function)):
+        def __setattr__(cls, name, value):
+            if name == "forward":
+                raise AttributeError("sealed")
+            super().__setattr__(name, value)
+
+    class Loss(TokenLogProbs, metaclass=Sealed):
+        pass
+
+    monkeypatch.delenv("PPL_CALLBACKS_STRICT")
+    with says("switched off"):
+        logged = fit(module := module_with(Loss.apply), PerplexityMonitor()).last
+    assert module.global_step == 6
+    assert "train/nll" not in logged
+
+
 def test_a_value_for_each_row_is_refused():
     step = lambda module, batch: RowMeans.apply(module.net(batch[0]), batch[1]).mean()  # noqa: E731
     with says("not the plain cross-entropy"):
