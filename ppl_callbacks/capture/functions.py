@@ -160,14 +160,10 @@ class Functions:
 
     def _survey(self, function: type, given: list[Any]) -> None:
         """It may matter if its arguments fit a loss, or if it is given code to run."""
-        known, could_be_head = (
-            self._recorder.needs.may_matter,
-            self._recorder.networks.could_be_head,
-        )
-        if not known.get(function):
-            known[function] = any(map(callable, given)) or bool(
-                fused.readings(given, could_be_head)
-            )
+        may_matter = self._recorder.needs.may_matter
+        if not may_matter.get(function):
+            shapes = fused.readings(given, self._recorder.networks.could_be_head)
+            may_matter[function] = bool(shapes) or any(map(callable, given))
 
     def _proof_for(self, key: Key, given: list[Any]) -> Proof | None:
         proof, could_be_head = self._proofs.get(key), self._recorder.networks.could_be_head

@@ -94,7 +94,7 @@ class Capture:
         self._recorder = Recorder(self.networks, trouble)
         self._watch = Watch(self._recorder)
         self._stages = {True: Stage(), False: Stage()}
-        self._is_teachers: dict[int, bool] = {}  # by the id of each table that a survey has met
+        self._is_teacher: dict[int, bool] = {}  # by the id of each table that a survey has met
         self._kinds: dict[Hashable, Kind] = {}
         self._kind, self._traces = Kind(), 0
 
@@ -303,8 +303,8 @@ class Capture:
         scored = sum(x is not None and x.lookups_back is not None for x in layouts)
         if surveyed and len(tables) > scored:
             for table in filter(self.networks.name_of, tables):
-                self._is_teachers[id(table)] = self.lessons.is_other_network(table, classes)
-        return sum(not self._is_teachers.get(id(x)) for x in tables) > scored
+                self._is_teacher[id(table)] = self.lessons.is_other_network(table, classes)
+        return sum(not self._is_teacher.get(id(x)) for x in tables) > scored
 
 
 def _signature(step: Step, calls: list[Call], batch: Batch) -> Hashable:

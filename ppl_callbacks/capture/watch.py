@@ -176,10 +176,10 @@ def _backward(original: Callable) -> Callable:
     return backward
 
 
-def _for_contexts(kind: type) -> Replacement:
-    return _contexts.get(kind) or _contexts.setdefault(
-        kind, Replacement(kind, "__init__", _new_context)
-    )
+def _for_contexts(context_class: type) -> Replacement:
+    if (known := _contexts.get(context_class)) is not None:
+        return known
+    return _contexts.setdefault(context_class, Replacement(context_class, "__init__", _new_context))
 
 
 ANY_FUNCTION = Replacement(type(Function), "__getattribute__", _any_function)
